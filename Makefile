@@ -1,0 +1,57 @@
+# Each target installs what it needs; scripts/install-packages says how.
+
+TEST_PACKAGES = dataset-fashion-mnist iproute2 libclang-dev libopenmpi-dev openmpi-bin libmpich-dev mpich
+PEERS = target/peers
+
+# Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
+export OMPI_ALLOW_RUN_AS_ROOT = 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
+export OMPI_MCA_rmaps_base_oversubscribe = 1
+
+# Cargo does not notice a change of MPICC. A setting that differs between the two keeps their builds apart.
+KEEP_APART_openmpi = --config profile.dev.package.mpi-sys.opt-level=1
+KEEP_APART_mpich = --config profile.dev.package.mpi-sys.opt-level=3
+
+.PHONY: demo test test-default test-openmpi test-mpich test-packages lint bench compare
+.NOTPARALLEL:
+
+# Without the package, the example downloads the data.
+demo:
+	-scripts/install-packages dataset-fashion-mnist
+	cargo build --release --locked
+	target/release/sirtaki run -np 2 -- target/release/fashion-mnist
+
+test: test-default test-openmpi test-mpich
+
+test-default: test-packages
+	cargo test --workspace --locked
+
+test-openmpi test-mpich: test-%: test-packages
+	MPICC=mpicc.$* MPIRUN=mpirun.$* cargo test --workspace --locked --tests --features mpi $(KEEP_APART_$*) mpi
+
+test-packages:
+	scripts/install-packages $(TEST_PACKAGES)
+
+lint: test-packages target/lint/bin/mypy
+	cargo fmt --all --check
+	cargo clippy --workspace --locked --all-targets -- -D warnings
+	cargo clippy --workspace --locked --all-targets --features mpi -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --locked --no-deps
+	target/lint/bin/ruff check
+	target/lint/bin/ruff format --check
+	target/lint/bin/mypy
+
+target/lint/bin/mypy:
+	python3 -c 'import ensurepip' || scripts/install-packages python3-venv
+	python3 -m venv target/lint
+	target/lint/bin/pip install --quiet ruff==0.17.8 mypy==2.5.0
+
+bench:
+	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees
+
+compare: $(PEERS)/b_impi
+	cargo build --release --locked
+	python3 benches/peers/compare.py $(PEERS) target/release $(ARGS)
+
+$(PEERS)/b_impi:
+	benches/peers/install $(PEERS)

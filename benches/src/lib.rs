@@ -1,0 +1,3 @@
+//! What Sirtaki's benchmarks share.
+
+pub mod workload;

@@ -1,0 +1,31 @@
+//! A model's variables, in an order and under names that all ranks share.
+
+use std::sync::PoisonError;
+
+use candle_core::{Result, Var};
+use candle_nn::VarMap;
+use sirtaki::ProcessSet;
+
+use crate::convert::{to_candle, to_candle_error, to_sirtaki};
+
+pub(crate) fn by_name(variables: &VarMap) -> Vec<(String, Var)> {
+    let mut named: Vec<_> =
+        variables.data().lock().unwrap_or_else(PoisonError::into_inner).clone().into_iter().collect();
+    named.sort_by(|(one, _), (other, _)| one.cmp(other));
+    named
+}
+
+/// Gives every rank of `ranks`, a `World` or a `ProcessSet`, the values that the variables have on rank `root`.
+pub fn broadcast_variables(ranks: impl AsRef<ProcessSet>, variables: &VarMap, root: usize) -> Result<()> {
+    let mut pending = Vec::new();
+    for (name, variable) in by_name(variables) {
+        let broadcast = ranks.as_ref().broadcast(&name, to_sirtaki(&variable)?, root);
+        pending.push((variable, broadcast.map_err(to_candle_error)?));
+    }
+    // Every operation is waited for before any variable changes, so a failure leaves the model whole.
+    let finished: Vec<_> = pending.into_iter().map(|(variable, pending)| Ok((variable, pending.wait()?))).collect();
+    for (variable, value) in finished.into_iter().collect::<sirtaki::Result<Vec<_>>>().map_err(to_candle_error)? {
+        variable.set(&to_candle(value, variable.device())?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Several ranks train as one process does.
+
+#[path = "../../../collective/tests/job/threads.rs"]
+mod threads;
+
+use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_nn::{AdamW, Linear, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap, linear};
+use sirtaki::{Config, ErrorKind, World};
+use sirtaki_candle::{DistributedConfig, DistributedOptimizer, broadcast_variables, sirtaki_error};
+
+const BATCH: usize = 24;
+
+fn wave(seed: usize, shape: &[usize]) -> Result<Tensor> {
+    let values =
+        (0..shape.iter().product()).map(|index: usize| (0.7 * (index * index + 31 * seed) as f64).sin() as f32);
+    Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)
+}
+
+struct Model {
+    variables: VarMap,
+    hidden: Linear,
+    output: Linear,
+    /// Sees only the first sample of a batch, so only rank 0 has its gradient.
+    rare: Linear,
+}
+
+impl Model {
+    fn new(seed: usize, width: usize) -> Result<Self> {
+        let variables = VarMap::new();
+        let builder = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+        let [hidden, output, rare, unused] =
+            [(5, width, "hidden"), (width, 1, "output"), (5, 1, "rare"), (2, 2, "unused")]
+                .map(|(from, to, name)| linear(from, to, builder.pp(name)));
+        unused?;
+        for (name, variable) in variables.data().lock().unwrap().iter() {
+            variable.set(&wave(seed + name.len(), variable.dims())?)?;
+        }
+        Ok(Self { hidden: hidden?, output: output?, rare: rare?, variables })
+    }
+
+    fn train(&self, optimizer: &mut impl Optimizer, rank: usize, size: usize) -> Result<Vec<f32>> {
+        for step in 0..20 {
+            let share = |batch: Tensor| batch.narrow(0, rank * BATCH / size, BATCH / size);
+            let (inputs, targets) = (share(wave(step, &[BATCH, 5])?)?, share(wave(100 + step, &[BATCH, 1])?)?);
+            let mut loss =
+                (self.output.forward(&self.hidden.forward(&inputs)?.tanh()?)? - targets)?.sqr()?.sum_all()?;
+            if rank == 0 {
+                loss = (loss + self.rare.forward(&inputs.narrow(0, 0, 1)?)?.sqr()?.sum_all()?)?;
+            }
+            optimizer.backward_step(&(loss / (BATCH / size) as f64)?)?;
+        }
+        let mut variables: Vec<_> = self.variables.data().lock().unwrap().clone().into_iter().collect();
+        variables.sort_by_key(|(name, _)| name.clone());
+        Ok(variables.iter().map(|(_, it)| it.flatten_all()?.to_vec1()).collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+fn matches_one_process<O: Optimizer + 'static>(settings: fn() -> O::Config) {
+    let alone = Model::new(0, 8).unwrap();
+    let expected = alone.train(&mut O::new(alone.variables.all_vars(), settings()).unwrap(), 0, 1).unwrap();
+    for size in [2, 3, 4] {
+        let weights = threads::run(size, Config::default(), move |rank, config| {
+            let (world, model) = (World::new(config).unwrap(), Model::new(rank, 8).unwrap());
+            broadcast_variables(&world, &model.variables, 0).unwrap();
+            let config = DistributedConfig::new(settings(), &world, &model.variables);
+            model
+                .train(&mut DistributedOptimizer::<O>::new(model.variables.all_vars(), config).unwrap(), rank, size)
+                .unwrap()
+        });
+        let bits = |weights: &Vec<f32>| weights.iter().map(|weight| weight.to_bits()).collect::<Vec<_>>();
+        assert!(weights.iter().all(|other| bits(other) == bits(&weights[0])), "{size} ranks differ");
+        for (actual, expected) in weights[0].iter().zip(&expected) {
+            assert!((actual - expected).abs() < 1e-5, "{size} ranks: {actual} against {expected}");
+        }
+    }
+}
+
+#[test]
+fn sgd_on_shares_of_a_batch_matches_one_process() {
+    matches_one_process::<SGD>(|| 0.05);
+}
+
+/// Its weight decay would move the unused layer if that were given a gradient of zeros.
+#[test]
+fn adamw_on_shares_of_a_batch_matches_one_process() {
+    matches_one_process::<AdamW>(|| ParamsAdamW { lr: 0.01, weight_decay: 0.1, ..Default::default() });
+}
+
+#[test]
+fn models_of_different_shapes_are_an_error_that_names_the_variable() {
+    let errors = threads::run(2, Config::default(), |rank, config| {
+        let error = broadcast_variables(World::new(config).unwrap(), &Model::new(0, 8 + rank).unwrap().variables, 0)
+            .unwrap_err();
+        sirtaki_error(&error).unwrap().clone()
+    });
+    for error in errors {
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert!(
+            error.to_string().starts_with(r#"broadcast "hidden.bias" failed: shapes differ: [8] on rank 0"#),
+            "{error}"
+        );
+    }
+}

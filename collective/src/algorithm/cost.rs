@@ -1,0 +1,64 @@
+//! Estimates how long each schedule takes. It measures nothing, so all ranks and all runs choose alike.
+
+use super::group::Group;
+
+/// One message between hosts, and one byte at 10 Gbit/s. Only their ratio matters.
+const MESSAGE_SECONDS: f64 = 30e-6;
+const BYTE_SECONDS: f64 = 0.8e-9;
+
+/// The ring sums while it sends; halving-doubling waits for each step to drain.
+const UNPIPELINED: f64 = 1.1;
+
+/// Up to this many bytes from all other ranks of a host, reading them all beats a second wait.
+const SMALL_HOST_BYTES: usize = 4 << 10;
+
+/// Whether every rank should reduce the whole buffer, which takes the fewest steps and moves the most bytes.
+#[inline]
+pub(super) fn is_small(group: &Group, bytes: usize) -> bool {
+    if group.is_one_host() {
+        return bytes * (group.len() - 1) <= SMALL_HOST_BYTES;
+    }
+    // Recursive doubling sends everything in each step, from all ranks of a host. The limit bounds its two buffers.
+    let steps = f64::from(group.len().next_power_of_two().ilog2());
+    let traffic = (bytes * group.len().div_ceil(group.hosts)) as f64;
+    bytes <= 64 << 10
+        && steps * (MESSAGE_SECONDS + traffic * BYTE_SECONDS)
+            <= ring(group.hosts, bytes).min(halving(group.hosts, bytes))
+        || bytes <= 1 << 10
+}
+
+/// Whether the ring beats halving-doubling between the hosts.
+pub(super) fn prefers_ring(group: &Group, bytes: usize) -> bool {
+    ring(group.hosts, bytes) <= halving(group.hosts, bytes)
+}
+
+/// Whether a broadcast should go down a tree rather than be streamed along a chain.
+pub(super) fn prefers_tree(group: &Group, bytes: usize) -> bool {
+    let (steps, transfer) = (f64::from(group.len().next_power_of_two().ilog2()), bytes as f64 * BYTE_SECONDS);
+    steps * (MESSAGE_SECONDS + transfer) < (group.len() - 1) as f64 * MESSAGE_SECONDS + transfer
+}
+
+fn ring(hosts: usize, bytes: usize) -> f64 {
+    2.0 * (hosts - 1) as f64 * (MESSAGE_SECONDS + bytes as f64 / hosts as f64 * BYTE_SECONDS)
+}
+
+fn halving(hosts: usize, bytes: usize) -> f64 {
+    let (steps, transfer) = (hosts.ilog2(), bytes as f64 * BYTE_SECONDS);
+    let guests = if hosts.is_power_of_two() { 0.0 } else { MESSAGE_SECONDS + transfer };
+    2.0 * (f64::from(steps) * MESSAGE_SECONDS + (1.0 - 0.5f64.powi(steps as i32)) * transfer * UNPIPELINED + guests)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::Roster;
+    use crate::rank::{Rank, RankSet};
+
+    #[test]
+    fn fewer_steps_win_for_small_messages_and_fewer_bytes_for_large() {
+        let group = Group::new(&Roster::for_test((0..128).map(|rank| rank / 8)), &RankSet::all(128), Rank(0), true);
+        assert!(is_small(&group, 256) && !is_small(&group, 256 << 10));
+        assert!(!prefers_ring(&group, 256 << 10) && prefers_ring(&group, 64 << 20));
+        assert!(prefers_tree(&group, 1 << 10) && !prefers_tree(&group, 64 << 20));
+    }
+}

@@ -1,0 +1,202 @@
+//! Collectives within one host, streamed through the slots of a board, which stay in the cache.
+//!
+//! In each turn of an allreduce a rank copies in a piece of every other rank's share, reduces the pieces of its own
+//! share, writing the result to its buffer and back to one of them in the same pass, and copies the others' results
+//! out. So it reads and writes each byte of its buffer once. Operands are always taken in rank order, so the bits of a
+//! result do not depend on which rank computed it, or on what it was fused with.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::group::Group;
+use super::mover::Mover;
+use super::stamp::Stamp;
+use super::{SHARE_ALIGNMENT, doubling, piece, piece_count, share};
+use crate::error::Result;
+use crate::membership::Channel;
+use crate::tensor::kernel::{Operand, Reducer};
+use crate::tensor::{DType, Op, Slices};
+use crate::transport::shm::{Board, Phase};
+
+/// Where a payload starts in a slot that holds a stamp.
+const PAYLOAD: usize = Stamp::BYTES.next_multiple_of(SHARE_ALIGNMENT);
+
+/// The most that [`small_allreduce`] can take.
+pub(super) fn small_limit(mover: &mut Mover) -> usize {
+    mover.channel.board(true).slot_bytes() - PAYLOAD
+}
+
+/// Every rank reduces everything, in one turn. Returns false, and leaves `data` as it is, if the stamps differ.
+#[inline]
+pub(super) fn small_allreduce(
+    mover: &mut Mover,
+    group: &Group,
+    stamp: &Stamp,
+    data: &mut Slices,
+    reducer: &Reducer,
+) -> Result<bool> {
+    let (all, mut agrees) = (0..data.bytes(), false);
+    sitting(mover, group, |table| {
+        table.board().deal(|slot| {
+            data.read(all.clone(), &mut slot[PAYLOAD..]);
+            slot[..Stamp::BYTES].copy_from_slice(&stamp.0);
+        });
+        table.collect(Phase::Dealt, |slots| {
+            agrees = slots.iter().all(|slot| slot[..Stamp::BYTES] == stamp.0);
+            for (place, piece) in data.pieces_mut(if agrees { all.clone() } else { 0..0 }) {
+                fold(
+                    reducer,
+                    group.local.me,
+                    piece,
+                    slots.iter().map(|slot| Operand::source(&slot[PAYLOAD..][place.clone()], 1)),
+                );
+            }
+        })
+    })?;
+    Ok(agrees)
+}
+
+pub(super) fn allreduce(mover: &mut Mover, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
+    let (all, size) = (0..data.bytes(), group.local.len());
+    let shares: SmallVec<[_; 8]> = (0..size).map(|index| share(&all, size, index)).collect();
+    reduce(mover, group, data, &shares, reducer, true)
+}
+
+/// The first `shares.len()` ranks of the host get a share each.
+pub(super) fn reduce_scatter(
+    mover: &mut Mover,
+    group: &Group,
+    data: &mut Slices,
+    shares: &[Range<usize>],
+    reducer: &Reducer,
+) -> Result<()> {
+    reduce(mover, group, data, shares, reducer, false)
+}
+
+fn reduce(
+    mover: &mut Mover,
+    group: &Group,
+    data: &mut Slices,
+    shares: &[Range<usize>],
+    reducer: &Reducer,
+    gathers: bool,
+) -> Result<()> {
+    let (me, size) = (group.local.me, group.local.len());
+    let others = || shares.iter().enumerate().filter(|&(owner, _)| owner != me);
+    // An owner writes its result over the next rank's input, whose cache lines it has just taken anyway.
+    let carrier = |owner: usize| if owner + 1 == size { 0 } else { owner + 1 };
+    sitting(mover, group, |table| {
+        let part_bytes = table.board().slot_bytes() / shares.len() / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
+        let turns = piece_count(shares, part_bytes);
+        // Collecting the turn before comes between dealing and combining, so each wait has other work to hide behind.
+        for turn in 0..=turns {
+            if turn < turns {
+                table.board().deal(|slot| {
+                    others().for_each(|(owner, share)| {
+                        data.read(piece(share, part_bytes, turn), &mut slot[owner * part_bytes..])
+                    });
+                });
+            }
+            if turn > 0 && gathers {
+                table.collect(Phase::Combined, |slots| {
+                    for (owner, share) in others() {
+                        data.write(piece(share, part_bytes, turn - 1), &slots[carrier(owner)][owner * part_bytes..]);
+                    }
+                })?;
+            } else if turn > 0 {
+                table.board().skip_collect();
+            }
+            if turn < turns {
+                let own = shares.get(me).map_or(0..0, |share| piece(share, part_bytes, turn));
+                let part = if own.is_empty() { 0..0 } else { me * part_bytes..me * part_bytes + own.len() };
+                table.combine(part, |parts| {
+                    for (place, piece) in data.pieces_mut(own.clone()) {
+                        let operands =
+                            parts.iter_mut().enumerate().map(|(index, part)| match &mut part[place.clone()] {
+                                part if gathers && index == carrier(me) => Operand::target(part, 1),
+                                part => Operand::source(part, 1),
+                            });
+                        fold(reducer, me, piece, operands);
+                    }
+                })?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The first `shares.len()` ranks of the host have a share each.
+pub(super) fn allgather(mover: &mut Mover, group: &Group, data: &mut Slices, shares: &[Range<usize>]) -> Result<()> {
+    let me = group.local.me;
+    sitting(mover, group, |table| {
+        let slot_bytes = table.board().slot_bytes();
+        let turns = piece_count(shares, slot_bytes);
+        for turn in 0..=turns {
+            if turn < turns {
+                table
+                    .board()
+                    .deal(|slot| data.read(shares.get(me).map_or(0..0, |own| piece(own, slot_bytes, turn)), slot));
+            }
+            if turn > 0 {
+                table.collect(Phase::Dealt, |slots| {
+                    for (owner, share) in shares.iter().enumerate().filter(|&(owner, _)| owner != me) {
+                        data.write(piece(share, slot_bytes, turn - 1), slots[owner]);
+                    }
+                })?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Reduces one operand from each rank into `own`, which takes the place of this rank's.
+#[inline]
+fn fold<'a>(reducer: &Reducer, me: usize, own: &'a mut [u8], operands: impl Iterator<Item = Operand<'a>>) {
+    let mut operands: SmallVec<[_; 8]> = operands.collect();
+    operands[me] = Operand::target(own, 1);
+    reducer.fold(&mut operands);
+}
+
+/// A board whose steps wait.
+struct Table<'a> {
+    channel: &'a mut Channel,
+    is_whole_host: bool,
+}
+
+impl Table<'_> {
+    #[inline]
+    fn board(&mut self) -> &mut Board {
+        self.channel.board(self.is_whole_host)
+    }
+
+    #[inline]
+    fn combine(&mut self, part: Range<usize>, mut combine: impl FnMut(&mut [&mut [u8]])) -> Result<()> {
+        self.channel.wait_until(|channel| Ok(channel.board(self.is_whole_host).try_combine(part.clone(), &mut combine)))
+    }
+
+    #[inline]
+    fn collect(&mut self, after: Phase, mut read: impl FnMut(&[&[u8]])) -> Result<()> {
+        self.channel.wait_until(|channel| Ok(channel.board(self.is_whole_host).try_collect(after, &mut read)))
+    }
+}
+
+/// Runs `turns` on the group's board. Ranks that are only part of their host last sat with others, so they first agree
+/// on a turn that none of them has taken, and at the end make sure that nobody still reads their slots.
+#[inline]
+fn sitting(mover: &mut Mover, group: &Group, turns: impl FnOnce(&mut Table) -> Result<()>) -> Result<()> {
+    let is_whole_host = group.is_whole_host;
+    if !is_whole_host {
+        let mut turn = mover.channel.board(false).next_turn().to_ne_bytes();
+        let latest = Reducer::new(DType::U64, Op::Max, group.local.len());
+        doubling::allreduce(mover, &group.local, &Stamp::BLANK, &mut Slices::one(&mut turn), &latest)?;
+        mover.channel.board(false).regroup(group.seats.iter().copied(), u64::from_ne_bytes(turn));
+    }
+    let mut table = Table { channel: &mut mover.channel, is_whole_host };
+    turns(&mut table)?;
+    if !is_whole_host {
+        table.board().deal(|_| ());
+        table.collect(Phase::Dealt, |_| ())?;
+    }
+    Ok(())
+}

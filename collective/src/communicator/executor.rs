@@ -1,0 +1,267 @@
+//! Runs one collective on tensors: converts them if need be, sizes the result, and hands the bytes to a back end.
+
+use std::sync::Arc;
+
+use tracing::trace_span;
+
+use crate::algorithm::{Backend, Group, Mover, Schedules, Stamp, consecutive, piece, piece_count};
+use crate::error::{Error, ErrorKind, Result};
+use crate::membership::{Channel, ChannelId, Job};
+use crate::rank::{Rank, RankSet};
+use crate::tensor::kernel::{Reducer, Wire};
+use crate::tensor::{Buffer, DType, Op, Received, Reduction, Shape, Slices, Tensor, View};
+
+/// Between hosts, this many segments are converted at a time. Within one, a single segment, which stays in the cache.
+const STAGED_SEGMENTS: usize = 16;
+
+/// The largest broadcast that travels with the stamps.
+const SMALL_BROADCAST_BYTES: usize = 512;
+
+/// What this rank brings to an allreduce.
+pub(crate) enum Input<'a, 'b> {
+    Everyone(&'a mut Slices<'b>),
+    /// Some ranks have joined, and have gaps in place of tensors. All must work in pieces that those have room for.
+    BesideJoined(&'a mut Slices<'b>),
+}
+
+pub(crate) struct Executor {
+    pub mover: Mover,
+    schedules: Schedules,
+    /// Takes the place of `schedules` for the whole job.
+    foreign: Option<Box<dyn Backend>>,
+    staging: Vec<u8>,
+    /// If set, the next collective first makes sure that all ranks have this stamp. If they do not, it fails with
+    /// [`ErrorKind::Mismatch`] and no message, having changed nothing.
+    pub unchecked: Option<Stamp>,
+}
+
+impl Executor {
+    pub fn open(job: &Arc<Job>) -> Result<Self> {
+        #[cfg(feature = "mpi")]
+        let foreign = super::mpi_backend::MpiBackend::if_chosen(job).map(|backend| Box::new(backend) as _);
+        #[cfg(not(feature = "mpi"))]
+        let foreign = None;
+        let mover = Mover::new(Channel::open(job, ChannelId::Data)?);
+        Ok(Self { mover, schedules: Schedules(job.config.algorithm), foreign, staging: Vec::new(), unchecked: None })
+    }
+
+    pub fn job(&self) -> &Arc<Job> {
+        &self.mover.channel.job
+    }
+
+    /// This rank must be one of `ranks`.
+    pub fn group(&self, ranks: &RankSet) -> Group {
+        let job = self.job();
+        Group::new(&job.roster, ranks, job.rank, Channel::shares_memory(job, ChannelId::Data))
+    }
+
+    /// Whether fusing tensors can change the bits of their results.
+    pub fn fusion_changes_bits(&self, group: &Group) -> bool {
+        !self.schedules.uses_board(group)
+    }
+
+    pub fn barrier(&mut self, group: &Group) -> Result<()> {
+        self.compare(group, &mut Slices::default(), &Reducer::new(DType::U8, Op::Max, group.len()))
+    }
+
+    #[inline]
+    pub fn allreduce(&mut self, group: &Group, input: Input, dtype: DType, reduction: Reduction) -> Result<()> {
+        let wire = Wire::new(dtype, reduction, group.len());
+        match input {
+            Input::Everyone(data) if wire.is_direct() => self.reduce(group, data, &wire.reducer),
+            Input::Everyone(data) | Input::BesideJoined(data) => self.staged_allreduce(group, data, &wire),
+        }
+    }
+
+    fn staged_allreduce(&mut self, group: &Group, data: &mut Slices, wire: &Wire) -> Result<()> {
+        let (all, window_bytes) = (0..data.bytes(), self.staging_len(group, wire) * wire.tensor_bytes());
+        let staged = |bytes: usize| bytes / wire.tensor_bytes() * wire.element_bytes;
+        let mut staging = std::mem::take(&mut self.staging);
+        for index in 0..all.len().div_ceil(window_bytes).max(1) {
+            let window = piece(&all, window_bytes, index);
+            let staging = room(&mut staging, staged(window.len()));
+            trace_span!("pack").in_scope(|| {
+                if data.has_gaps() {
+                    wire.fill_with_identity(staging);
+                }
+                data.pieces(window.clone())
+                    .for_each(|(at, piece)| wire.encode(piece, &mut staging[staged(at.start)..staged(at.end)]));
+            });
+            self.reduce(group, &mut Slices::one(staging), &wire.reducer)?;
+            let _span = trace_span!("unpack").entered();
+            data.pieces_mut(window)
+                .for_each(|(at, piece)| wire.decode(&staging[staged(at.start)..staged(at.end)], piece));
+        }
+        self.staging = staging;
+        Ok(())
+    }
+
+    pub fn broadcast(&mut self, group: &Group, data: &mut Slices, root: Rank) -> Result<()> {
+        let (root, all) = (group.index_of(root), 0..data.bytes());
+        if all.len() > SMALL_BROADCAST_BYTES
+            || group.len() == 1
+            || !self.schedules.rides_along(&mut self.mover, group, all.len())
+        {
+            return self.run(group, |backend, mover| backend.broadcast(mover, group, data, root));
+        }
+        // The greatest of the root's bytes and everyone else's zeros.
+        let bytes = &mut [0; SMALL_BROADCAST_BYTES][all.clone()];
+        data.read(if group.me == root { all.clone() } else { 0..0 }, bytes);
+        self.compare(group, &mut Slices::one(bytes), &Reducer::new(DType::U8, Op::Max, group.len()))?;
+        data.write(all, bytes);
+        Ok(())
+    }
+
+    pub fn reducescatter(&mut self, group: &Group, input: View, reduction: Reduction) -> Result<Tensor> {
+        let (rows, wire) = (Rows::of(&input), Wire::new(input.layout().dtype(), reduction, group.len()));
+        let counts =
+            (0..group.len()).map(|rank| rows.count / group.len() + usize::from(rank < rows.count % group.len()));
+        let shares = consecutive(counts.clone().map(|count| count * rows.bytes));
+        self.check(group)?;
+        let mut result = self.allocate(&rows, counts.clone().nth(group.me).unwrap_or(0))?;
+        let (input, output) = (input.into_host_bytes()?, result.view_mut()?.into_host_bytes()?);
+
+        let piece_bytes = (self.staging_len(group, &wire) / group.len()).max(1) * wire.tensor_bytes();
+        let mut staging = std::mem::take(&mut self.staging);
+        for index in 0..piece_count(&shares, piece_bytes) {
+            let pieces = shares.iter().map(|share| piece(share, piece_bytes, index));
+            let staged =
+                consecutive(pieces.clone().map(|piece| piece.len() / wire.tensor_bytes() * wire.element_bytes));
+            let staging = room(&mut staging, staged[group.len() - 1].end);
+            pieces.zip(&staged).for_each(|(piece, place)| wire.encode(&input[piece], &mut staging[place.clone()]));
+            self.run(group, |backend, mover| {
+                backend.reduce_scatter(mover, group, &mut Slices::one(staging), &staged, &wire.reducer)
+            })?;
+            let own = piece(&(0..output.len()), piece_bytes, index);
+            wire.decode(&staging[staged[group.me].clone()], &mut output[own]);
+        }
+        self.staging = staging;
+        Ok(result)
+    }
+
+    pub fn allgather(&mut self, group: &Group, input: View) -> Result<Received> {
+        let rows = Rows::of(&input);
+        let mut counts = vec![0u64; group.len()];
+        counts[group.me] = rows.count as u64;
+        let sum = Reducer::new(DType::U64, Op::Sum, group.len());
+        self.reduce(group, &mut Slices::one(bytemuck::cast_slice_mut(&mut counts)), &sum)?;
+
+        let splits: Vec<_> = counts.into_iter().map(|count| count as usize).collect();
+        let mut tensor = self.allocate(&rows, splits.iter().sum())?;
+        let shares = consecutive(splits.iter().map(|count| count * rows.bytes));
+        let output = tensor.view_mut()?.into_host_bytes()?;
+        output[shares[group.me].clone()].copy_from_slice(input.into_host_bytes()?);
+        self.run(group, |backend, mover| backend.allgather(mover, group, &mut Slices::one(output), &shares))?;
+        Ok(Received { tensor, splits })
+    }
+
+    pub fn alltoall(&mut self, group: &Group, input: View, sent: &[usize]) -> Result<Received> {
+        let rows = Rows::of(&input);
+        let (counts, mut received): (Vec<u64>, _) =
+            (sent.iter().map(|&count| count as u64).collect(), vec![0u64; sent.len()]);
+        let one_each = vec![size_of::<u64>(); sent.len()];
+        self.swap_blocks(
+            group,
+            (bytemuck::cast_slice(&counts), &one_each),
+            (bytemuck::cast_slice_mut(&mut received), &one_each),
+        )?;
+
+        let splits: Vec<_> = received.into_iter().map(|count| count as usize).collect();
+        let mut tensor = self.allocate(&rows, splits.iter().sum())?;
+        let [sent, received] =
+            [sent, &splits].map(|counts| counts.iter().map(|count| count * rows.bytes).collect::<Vec<_>>());
+        self.swap_blocks(group, (input.into_host_bytes()?, &sent), (tensor.view_mut()?.into_host_bytes()?, &received))?;
+        Ok(Received { tensor, splits })
+    }
+
+    fn swap_blocks(
+        &mut self,
+        group: &Group,
+        (mut input, sent): (&[u8], &[usize]),
+        (mut output, received): (&mut [u8], &[usize]),
+    ) -> Result<()> {
+        let sent: Vec<_> = sent.iter().filter_map(|&bytes| input.split_off(..bytes)).collect();
+        let mut received: Vec<_> = received.iter().filter_map(|&bytes| output.split_off_mut(..bytes)).collect();
+        if group.len() == 1 {
+            received[0].copy_from_slice(sent[0]);
+        }
+        self.run(group, |backend, mover| backend.alltoall(mover, group, &sent, &mut received))
+    }
+
+    #[inline]
+    fn reduce(&mut self, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
+        if group.len() > 1 && self.schedules.rides_along(&mut self.mover, group, data.bytes()) {
+            return self.compare(group, data, reducer);
+        }
+        self.run(group, |backend, mover| backend.allreduce(mover, group, data, reducer))
+    }
+
+    #[inline]
+    fn compare(&mut self, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
+        let stamp = self.unchecked.take().unwrap_or(Stamp::BLANK);
+        if group.len() == 1 || Schedules::compare(&mut self.mover, group, &stamp, data, reducer)? {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Mismatch, ""))
+    }
+
+    fn check(&mut self, group: &Group) -> Result<()> {
+        if self.unchecked.is_some() { self.barrier(group) } else { Ok(()) }
+    }
+
+    /// A group of one needs no back end.
+    fn run(
+        &mut self,
+        group: &Group,
+        collective: impl FnOnce(&mut dyn Backend, &mut Mover) -> Result<()>,
+    ) -> Result<()> {
+        self.check(group)?;
+        match &mut self.foreign {
+            _ if group.len() == 1 => {}
+            Some(foreign) if group.len() == self.mover.channel.job.roster.size() => {
+                collective(foreign.as_mut(), &mut self.mover)?
+            }
+            _ => collective(&mut self.schedules, &mut self.mover)?,
+        }
+        self.mover.channel.flush()
+    }
+
+    fn staging_len(&self, group: &Group, wire: &Wire) -> usize {
+        self.mover.segment_bytes * if group.is_one_host() { 1 } else { STAGED_SEGMENTS } / wire.element_bytes
+    }
+
+    /// The other ranks are already committed to the collective, so a lack of memory ends the job.
+    fn allocate(&self, rows: &Rows, count: usize) -> Result<Tensor> {
+        let mut shape = rows.shape.clone();
+        shape[0] = count;
+        Tensor::zeros(rows.dtype, &shape).map_err(|error| {
+            self.job().fail_here(Error::new(ErrorKind::System, format!("cannot hold the result: {error}")))
+        })
+    }
+}
+
+/// A tensor seen as rows along its first dimension.
+struct Rows {
+    dtype: DType,
+    shape: Shape,
+    count: usize,
+    bytes: usize,
+}
+
+impl Rows {
+    fn of(view: &View) -> Self {
+        let (dtype, shape) = (view.layout().dtype(), view.layout().shape());
+        Self {
+            dtype,
+            shape: shape.into(),
+            count: shape[0],
+            bytes: shape[1..].iter().product::<usize>() * dtype.bytes(),
+        }
+    }
+}
+
+/// The first `bytes` of `buffer`, which grows if it must.
+fn room(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {
+    buffer.resize(bytes.max(buffer.len()), 0);
+    &mut buffer[..bytes]
+}

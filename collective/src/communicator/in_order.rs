@@ -1,0 +1,233 @@
+//! The `Communicator`, which checks each call against the other ranks' before it runs it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::executor::{Executor, Input};
+use super::signature::{self, Kind, Signature};
+use crate::algorithm::{Group, Stamp, consecutive};
+use crate::config::Config;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::membership::{Job, Topology};
+use crate::rank::{Rank, RankSet};
+use crate::tensor::{Buffer, Received, Reduction, Slices, Tensor, View, ViewMut};
+
+/// Blocking collectives that every rank calls in the same order. This is the fastest way to use Sirtaki: there is no
+/// negotiation and no other thread.
+///
+/// Each call first compares its operation, type and shape with the other ranks'. If they differ, or one rank's
+/// arguments are wrong, it fails everywhere, no buffer changes, and the next call works. Dropping a `Communicator`
+/// leaves the job, and the calls that still need this rank fail.
+///
+/// ```
+/// use sirtaki::{Communicator, Op};
+///
+/// let mut comm = Communicator::from_env()?;
+/// let mut values = [comm.rank() as f32; 4];
+/// comm.allreduce(&mut values, Op::Sum)?;
+/// # sirtaki::Result::Ok(())
+/// ```
+pub struct Communicator {
+    executor: Executor,
+    group: Group,
+    /// Set once a call has stopped halfway, after which the ranks' streams are out of step.
+    ended: Option<Error>,
+}
+
+impl Communicator {
+    /// Joins the job that this process's launcher started, or makes one of a single rank if there is no launcher.
+    /// All ranks must make their `Communicator`s and [`World`](crate::World)s in the same order.
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
+    }
+
+    /// Like [`from_env`](Self::from_env), with these settings.
+    pub fn new(config: Config) -> Result<Self> {
+        Self::open(&Job::join(config)?)
+    }
+
+    fn open(job: &Arc<Job>) -> Result<Self> {
+        let executor = Executor::open(job)?;
+        Ok(Self { group: executor.group(&RankSet::all(job.roster.size())), executor, ended: None })
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.group.me
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.group.len()
+    }
+
+    /// This process's number among the ranks of its host.
+    pub fn local_rank(&self) -> usize {
+        self.topology().local_rank
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.topology().local_size
+    }
+
+    /// Everything about where this rank stands.
+    pub fn topology(&self) -> Topology {
+        self.executor.job().roster.topology(self.executor.job().rank)
+    }
+
+    /// Replaces `buffer` with the reduction of all ranks' buffers. All ranks get the same bits.
+    pub fn allreduce<B: Buffer + ?Sized>(&mut self, buffer: &mut B, reduction: impl Into<Reduction>) -> Result<()> {
+        self.allreduce_view(buffer.view_mut(), reduction.into())
+    }
+
+    fn allreduce_view(&mut self, view: Result<ViewMut>, reduction: Reduction) -> Result<()> {
+        let call = view.and_then(|view| Ok((Signature::of(Kind::Allreduce(reduction), view.layout())?, view)));
+        self.call("allreduce", call, |executor, group, view| {
+            let dtype = view.layout().dtype();
+            executor.allreduce(group, Input::Everyone(&mut Slices::one(view.into_host_bytes()?)), dtype, reduction)
+        })
+    }
+
+    /// Replaces `buffer` with that of rank `root`.
+    pub fn broadcast<B: Buffer + ?Sized>(&mut self, buffer: &mut B, root: usize) -> Result<()> {
+        let kind = Kind::broadcast(root, &RankSet::all(self.size()));
+        let call = buffer.view_mut().and_then(|view| Ok((Signature::of(kind?, view.layout())?, view)));
+        self.call("broadcast", call, |executor, group, view| {
+            executor.broadcast(group, &mut Slices::one(view.into_host_bytes()?), Rank::new(root))
+        })
+    }
+
+    /// Joins all ranks' buffers along the first dimension, the only one in which they may differ.
+    pub fn allgather<B: Buffer + ?Sized>(&mut self, buffer: &B) -> Result<Received> {
+        let call = buffer.view().and_then(|view| Ok((Signature::of(Kind::Allgather, view.layout())?, view)));
+        self.call("allgather", call, Executor::allgather)
+    }
+
+    /// Reduces all ranks' buffers and returns this rank's rows. Of `d` rows each of `n` ranks gets `d / n`, and the
+    /// first `d % n` ranks get one more.
+    pub fn reducescatter<B: Buffer + ?Sized>(&mut self, buffer: &B, reduction: impl Into<Reduction>) -> Result<Tensor> {
+        let reduction = reduction.into();
+        let call =
+            buffer.view().and_then(|view| Ok((Signature::of(Kind::Reducescatter(reduction), view.layout())?, view)));
+        self.call("reducescatter", call, |executor, group, view| executor.reducescatter(group, view, reduction))
+    }
+
+    /// Sends the next `splits[r]` rows to each rank `r`, or equal parts if there are no `splits`. Rows beyond their sum
+    /// are not sent.
+    pub fn alltoall<B: Buffer + ?Sized>(&mut self, buffer: &B, splits: Option<&[usize]>) -> Result<Received> {
+        let call = buffer.view().and_then(|view| {
+            Ok((
+                Signature::of(Kind::Alltoall, view.layout())?,
+                (signature::splits(view.layout(), splits, self.size())?, view),
+            ))
+        });
+        self.call("alltoall", call, |executor, group, (splits, view)| executor.alltoall(group, view, &splits))
+    }
+
+    /// Returns once all ranks have called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.call("barrier", Ok((Signature::new(Kind::Barrier), ())), |executor, group, ()| executor.barrier(group))
+    }
+
+    /// Makes a `Communicator` of `ranks` alone, numbered from 0 in ascending order. Every rank calls this with the same
+    /// `ranks`, and those that are not among them get `None`. It has its own links and may outlive this one. Its errors
+    /// name ranks by their numbers in the whole job.
+    pub fn subset(&mut self, ranks: impl IntoIterator<Item = usize>) -> Result<Option<Self>> {
+        let job = self.executor.job().clone();
+        let call = signature::rank_set(ranks, self.size())
+            .and_then(|ranks| Ok((Signature::new(Kind::Subset(ranks.clone())), (ranks, job.apply_for_subset()?))));
+        let subset = self.call("subset", call, |executor, group, (ranks, (application, entry))| {
+            let entries = gather_messages(executor, group, &entry)?;
+            let entries: Vec<_> = ranks.iter().map(|rank| entries[rank.index()].as_slice()).collect();
+            let index = ranks.iter().position(|rank| rank == job.rank);
+            index.map(|index| job.subset(application, &entries, index)).transpose()
+        })?;
+        subset.as_ref().map(Self::open).transpose()
+    }
+
+    /// Runs one call. If `call` is an error, the other ranks are told, since they would otherwise pair this call with
+    /// this rank's next one.
+    #[inline]
+    fn call<A, T>(
+        &mut self,
+        name: &'static str,
+        call: Result<(Signature, A)>,
+        run: impl FnOnce(&mut Executor, &Group, A) -> Result<T>,
+    ) -> Result<T> {
+        let _span = tracing::trace_span!("call", operation = name).entered();
+        self.begin(name).map_err(|error| error.during(name))?;
+        let outcome = match call {
+            Ok((signature, arguments)) => self.checked(&signature, |executor, group| run(executor, group, arguments)),
+            Err(refusal) => {
+                match self.checked(&Signature::new(Kind::Refused(refusal.to_string())), Executor::barrier) {
+                    Err(error) if self.ended.is_some() => Err(error),
+                    _ => Err(refusal),
+                }
+            }
+        };
+        outcome.map_err(|error| error.during(name))
+    }
+
+    #[inline]
+    fn begin(&mut self, name: &'static str) -> Result<()> {
+        self.ended.clone().map_or_else(|| self.executor.job().check(), Err)?;
+        let channel = &mut self.executor.mover.channel;
+        (channel.call, channel.task) = (channel.call + 1, name);
+        Ok(())
+    }
+
+    #[inline]
+    fn checked<T>(&mut self, signature: &Signature, run: impl FnOnce(&mut Executor, &Group) -> Result<T>) -> Result<T> {
+        self.executor.unchecked = Some(Stamp::of(signature));
+        let outcome = match run(&mut self.executor, &self.group) {
+            Err(error) if error.kind() == ErrorKind::Mismatch => Err(self.diagnose(signature)),
+            outcome => outcome,
+        };
+        match &outcome {
+            Err(error) if error.kind() != ErrorKind::Mismatch => self.end(error),
+            _ => self.executor.job().calls.store(self.executor.mover.channel.call, Relaxed),
+        }
+        outcome
+    }
+
+    #[cold]
+    fn end(&mut self, error: &Error) {
+        self.ended = Some(error.clone());
+        self.executor.mover.channel.progress();
+        // Every rank learns of a departure by itself. Of anything else they must be told.
+        if error.kind() != ErrorKind::PeerLeft {
+            self.executor.job().fail(error.clone());
+        }
+    }
+
+    /// All ranks know that their stamps differ, and now show each other their whole signatures.
+    #[cold]
+    fn diagnose(&mut self, signature: &Signature) -> Error {
+        let own = postcard::to_stdvec(signature).expect("a signature serializes");
+        let signatures = gather_messages(&mut self.executor, &self.group, &own).and_then(|messages| {
+            let signatures: Result<Vec<Signature>, _> = messages.iter().map(|it| postcard::from_bytes(it)).collect();
+            signatures.map_err(std::io::Error::other).or_could_not("read another rank's signature")
+        });
+        match signatures {
+            Ok(all) => signature::mismatch(
+                &self.executor.job().roster,
+                all.iter().zip(self.group.ranks.iter().copied().map(RankSet::one)),
+            ),
+            Err(error) => error,
+        }
+    }
+}
+
+fn gather_messages(executor: &mut Executor, group: &Group, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let Received { tensor, splits } = executor.allgather(group, View::new(own))?;
+    let all = tensor.as_slice::<u8>()?;
+    Ok(consecutive(splits).into_iter().map(|place| all[place].to_vec()).collect())
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

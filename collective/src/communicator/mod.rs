@@ -1,0 +1,10 @@
+//! Blocking collectives that all ranks call in the same order.
+
+mod executor;
+mod in_order;
+#[cfg(feature = "mpi")]
+mod mpi_backend;
+pub(crate) mod signature;
+
+pub(crate) use executor::{Executor, Input};
+pub use in_order::Communicator;

@@ -1,0 +1,199 @@
+//! What all ranks of a collective must agree on, and how to say that they do not.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::membership::Roster;
+use crate::rank::{Rank, RankSet};
+use crate::tensor::{DType, Layout, Reduction, Shape};
+
+/// The most tensors in one grouped operation.
+const MAX_GROUP: usize = 1 << 14;
+
+/// The most sides of a disagreement that a message spells out.
+const MAX_SIDES: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Kind {
+    Allreduce(Reduction),
+    Reducescatter(Reduction),
+    Broadcast {
+        root: Rank,
+    },
+    Allgather,
+    Alltoall,
+    Barrier,
+    Subset(RankSet),
+    /// A call whose arguments are wrong on this rank. It still meets the others, so that they fail too.
+    Refused(String),
+}
+
+impl Kind {
+    /// `root` must be one of `ranks`.
+    pub fn broadcast(root: usize, ranks: &RankSet) -> Result<Self> {
+        match u32::try_from(root).map(Rank) {
+            Ok(root) if ranks.contains(root) => Ok(Self::Broadcast { root }),
+            _ => Err(Error::misuse(format!("the root, rank {root}, is not among {ranks}"))),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Allreduce(_) => "allreduce",
+            Self::Reducescatter(_) => "reducescatter",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Allgather => "allgather",
+            Self::Alltoall => "alltoall",
+            Self::Barrier => "barrier",
+            Self::Subset(_) => "subset",
+            Self::Refused(_) => "a refused call",
+        }
+    }
+
+    /// Whether each rank may have its own number of rows.
+    fn rows_vary(&self) -> bool {
+        matches!(self, Self::Allgather | Self::Alltoall)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        match self {
+            Self::Allreduce(reduction) | Self::Reducescatter(reduction) => write!(f, " by {reduction}"),
+            Self::Broadcast { root } => write!(f, " from {root}"),
+            Self::Subset(ranks) => write!(f, " of {ranks}"),
+            Self::Refused(reason) => write!(f, " ({reason})"),
+            Self::Allgather | Self::Alltoall | Self::Barrier => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct TensorSpec {
+    pub dtype: DType,
+    /// Without its first extent if the rows may vary.
+    pub shape: Shape,
+}
+
+impl TensorSpec {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Signature {
+    pub kind: Kind,
+    pub tensors: SmallVec<[TensorSpec; 1]>,
+}
+
+impl Signature {
+    #[inline]
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, tensors: SmallVec::new() }
+    }
+
+    #[inline]
+    pub fn of(kind: Kind, layout: &Layout) -> Result<Self> {
+        let mut signature = Self::new(kind);
+        signature.push(layout)?;
+        Ok(signature)
+    }
+
+    /// Adds a tensor, if the operation can take it.
+    #[inline]
+    pub fn push(&mut self, layout: &Layout) -> Result<()> {
+        let spec = self.spec(layout)?;
+        if self.tensors.len() == MAX_GROUP {
+            return Err(Error::misuse(format!("a group has at most {MAX_GROUP} tensors")));
+        }
+        self.tensors.push(spec);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn spec(&self, layout: &Layout) -> Result<TensorSpec> {
+        layout.require_host()?;
+        if let Kind::Allreduce(reduction) | Kind::Reducescatter(reduction) = &self.kind {
+            reduction.validate(layout.dtype())?;
+        }
+        if layout.shape().is_empty() && (self.kind.rows_vary() || matches!(self.kind, Kind::Reducescatter(_))) {
+            return Err(Error::misuse("a scalar has no rows; give it the shape [1]"));
+        }
+        let shape = Shape::from_slice(&layout.shape()[usize::from(self.kind.rows_vary())..]);
+        Ok(TensorSpec { dtype: layout.dtype(), shape })
+    }
+
+    /// What differs first from `other`, and a way to show that about any signature.
+    fn difference(&self, other: &Self) -> (String, Box<dyn Fn(&Self) -> String>) {
+        let tensor = self.tensors.iter().zip(&other.tensors).position(|(mine, theirs)| mine != theirs);
+        let Some(index) = tensor.filter(|_| self.kind == other.kind && self.tensors.len() == other.tensors.len())
+        else {
+            return match self.kind == other.kind {
+                true => ("group sizes".into(), Box::new(|it| format!("{} tensors", it.tensors.len()))),
+                false => ("operations".into(), Box::new(|it| it.kind.to_string())),
+            };
+        };
+        let which = if self.tensors.len() > 1 { format!(" of tensor {index}") } else { String::new() };
+        let types_differ = self.tensors[index].dtype != other.tensors[index].dtype;
+        let show = move |it: &Self| match it.tensors.get(index) {
+            None => it.kind.to_string(),
+            Some(spec) if types_differ => spec.dtype.to_string(),
+            Some(spec) => {
+                let rows = it.kind.rows_vary().then(|| "*".to_owned());
+                format!(
+                    "[{}]",
+                    rows.into_iter().chain(spec.shape.iter().map(usize::to_string)).collect::<Vec<_>>().join(", ")
+                )
+            }
+        };
+        (format!("{}{which}", if types_differ { "types" } else { "shapes" }), Box::new(show))
+    }
+}
+
+/// `shapes differ: [256, 784] on ranks 0-2 (worker-0), [128, 784] on rank 3 (worker-1)`
+pub(crate) fn mismatch<'a>(roster: &Roster, sides: impl IntoIterator<Item = (&'a Signature, RankSet)>) -> Error {
+    let mut sides: Vec<_> = sides.into_iter().collect();
+    sides.sort_by_key(|(_, ranks)| ranks.first());
+    let first = sides[0].0;
+    let (what, show) = first.difference(sides.iter().map(|(it, _)| *it).find(|it| *it != first).unwrap_or(first));
+    let mut values: Vec<(String, RankSet)> = Vec::new();
+    for (value, ranks) in sides.iter().map(|(signature, ranks)| (show(signature), ranks)) {
+        match values.iter().position(|(known, _)| *known == value) {
+            Some(index) => values[index].1.add(ranks),
+            None if values.len() < MAX_SIDES => values.push((value, ranks.clone())),
+            None => {}
+        }
+    }
+    let values: Vec<_> = values.iter().map(|(value, ranks)| format!("{value} on {}", roster.describe(ranks))).collect();
+    Error::new(ErrorKind::Mismatch, format!("{what} differ: {}", values.join(", ")))
+}
+
+/// The ranks that a caller lists, in any order.
+pub(crate) fn rank_set(ranks: impl IntoIterator<Item = usize>, size: usize) -> Result<RankSet> {
+    let check = |rank| match rank < size {
+        true => Ok(Rank::new(rank)),
+        false => Err(Error::misuse(format!("there is no rank {rank} in a job of {size} ranks"))),
+    };
+    let set: RankSet = ranks.into_iter().map(check).collect::<Result<_>>()?;
+    if set.is_empty() { Err(Error::misuse("a set of ranks must not be empty")) } else { Ok(set) }
+}
+
+/// The rows of an alltoall for each of `size` ranks. Rows beyond their sum are not sent.
+pub(crate) fn splits(layout: &Layout, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>> {
+    let rows = layout.shape().first().copied().unwrap_or(0);
+    let problem = match splits {
+        None if rows.is_multiple_of(size) => return Ok(vec![rows / size; size]),
+        None => format!("{rows} rows do not divide among {size} ranks; give splits"),
+        Some(splits) if splits.len() != size => format!("there are {} splits for {size} ranks", splits.len()),
+        Some(splits) if splits.iter().fold(0, |sum: usize, &split| sum.saturating_add(split)) > rows => {
+            format!("the splits {splits:?} add up to more than the {rows} rows")
+        }
+        Some(splits) => return Ok(splits.to_vec()),
+    };
+    Err(Error::misuse(problem))
+}

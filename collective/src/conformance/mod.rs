@@ -1,0 +1,102 @@
+//! One suite of collectives, run through both APIs on every transport, algorithm and rank count.
+
+mod api;
+mod reference;
+mod suite;
+#[path = "../../tests/job/threads.rs"]
+mod threads;
+
+use crate::{Algorithm, Config, TransportKind};
+
+/// The host id that selects the in-process transport in place of TCP.
+pub(crate) const IN_PROCESS: &str = "in-process";
+
+const SIZES: [usize; 5] = [1, 2, 3, 4, 7];
+const ALGORITHMS: [Algorithm; 4] =
+    [Algorithm::Auto, Algorithm::Ring, Algorithm::HalvingDoubling, Algorithm::Hierarchical];
+
+/// The smallest segment, so that every length in the suite but the shortest is cut into several.
+fn chunked(transport: TransportKind, algorithm: Algorithm) -> Config {
+    Config { transport, algorithm, segment_bytes: 1 << 10, ..Config::default() }
+}
+
+/// Hosts of unequal size whose ranks are not consecutive: 7 ranks make hosts of 3, 2 and 2.
+fn unequal_hosts(rank: usize) -> Option<String> {
+    Some([0, 1, 0, 1, 2, 0, 2][rank].to_string())
+}
+
+fn on_threads(transport: TransportKind, host_id: fn(usize) -> Option<String>) {
+    for (size, algorithm) in SIZES.into_iter().flat_map(|size| ALGORITHMS.map(|algorithm| (size, algorithm))) {
+        println!("{size} ranks, {algorithm}");
+        threads::run(size, chunked(transport, algorithm), move |rank, config| {
+            suite::run(Config { host_id: host_id(rank), ..config })
+        });
+    }
+}
+
+#[test]
+fn over_shared_memory() {
+    on_threads(TransportKind::Auto, |_| None);
+}
+
+#[test]
+fn over_tcp() {
+    on_threads(TransportKind::Tcp, |_| None);
+}
+
+#[test]
+fn over_shared_memory_and_tcp_on_unequal_hosts() {
+    on_threads(TransportKind::Auto, unequal_hosts);
+}
+
+#[test]
+fn over_the_in_process_transport() {
+    on_threads(TransportKind::Tcp, |_| Some(IN_PROCESS.to_owned()));
+}
+
+#[test]
+fn large_tensors_with_the_default_settings() {
+    for host_id in [|_| None, unequal_hosts] {
+        threads::run(4, Config::default(), move |rank, config| {
+            suite::run_large(Config { host_id: host_id(rank), ..config })
+        });
+    }
+}
+
+/// Starts itself under `$MPIRUN`, which must belong to the MPI that it was built with.
+#[cfg(feature = "mpi")]
+#[test]
+fn over_mpi() {
+    use crate::config::Vars;
+
+    let vars = Vars::of_process();
+    if let Some(rank) = vars.count("OMPI_COMM_WORLD_RANK").unwrap().or(vars.count("PMI_RANK").unwrap()) {
+        for algorithm in ALGORITHMS {
+            suite::run(chunked(TransportKind::Mpi, algorithm));
+            suite::run(Config { host_id: unequal_hosts(rank), ..chunked(TransportKind::Auto, algorithm) });
+        }
+        suite::run(chunked(TransportKind::Auto, Algorithm::Mpi));
+        for algorithm in [Algorithm::Auto, Algorithm::Mpi] {
+            suite::run_large(Config { host_id: unequal_hosts(rank), algorithm, ..Config::default() });
+        }
+        return println!("conforms");
+    }
+    for size in SIZES {
+        let output = std::process::Command::new("timeout")
+            .args([
+                &threads::DEADLINE.as_secs().to_string(),
+                vars.text("MPIRUN").unwrap_or("mpirun"),
+                "-np",
+                &size.to_string(),
+            ])
+            .arg(std::env::current_exe().unwrap())
+            .args(["--exact", "conformance::over_mpi", "--nocapture"])
+            .output()
+            .unwrap();
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(
+            output.status.success() && stdout.matches("conforms").count() == size,
+            "{size} ranks:\n{stdout}\n{stderr}"
+        );
+    }
+}

@@ -1,0 +1,192 @@
+//! What one rank does in the conformance suite.
+
+use super::api::Api;
+use super::reference::{assert_reduced, input};
+use crate::{Buffer, Communicator, Compression, Config, DType, Op, Reduction, Tensor, World, bf16, f16};
+
+const LENS: [usize; 9] = [0, 1, 2, 7, 31, 127, 257, 1021, 9973];
+const OPS: [Op; 5] = [Op::Sum, Op::Average, Op::Min, Op::Max, Op::Product];
+
+pub(super) fn run(config: Config) {
+    let mut comm = Communicator::new(config.clone()).unwrap();
+    let world = World::new(config).unwrap();
+    let (rank, size) = (world.rank(), world.size());
+    Rank::new(&mut comm, rank, size).check_all();
+    Rank::new(&mut world.all().clone(), rank, size).check_all();
+
+    // Two sets that overlap, and that take only a part of some hosts.
+    for left_out in [0, size - 1].into_iter().filter(|_| size > 2) {
+        let members = (0..size).filter(|&rank| rank != left_out);
+        let (subset, mut set) = (comm.subset(members.clone()).unwrap(), world.process_set(members).unwrap());
+        assert_eq!(subset.as_ref().map(Communicator::rank), set.rank());
+        if let Some(mut subset) = subset {
+            let rank = subset.rank();
+            Rank::new(&mut subset, rank, size - 1).check_lens(&[0, 5, 1021]);
+            Rank::new(&mut set, rank, size - 1).check_lens(&[0, 5, 1021]);
+        }
+    }
+}
+
+pub(super) fn run_large(config: Config) {
+    let mut comm = Communicator::new(config).unwrap();
+    let (rank, size) = (comm.rank(), comm.size());
+    let mut rank = Rank::new(&mut comm, rank, size);
+    rank.allreduce(DType::F32, 2_500_009, Op::Average.into());
+    rank.check_lens(&[100_003]);
+}
+
+fn bytes(tensor: &Tensor) -> &[u8] {
+    tensor.view().unwrap().as_bytes().unwrap()
+}
+
+struct Rank<'a> {
+    api: &'a mut dyn Api,
+    rank: usize,
+    size: usize,
+    /// Of all results that must be the same on every rank.
+    digest: blake3::Hasher,
+}
+
+impl<'a> Rank<'a> {
+    fn new(api: &'a mut dyn Api, rank: usize, size: usize) -> Self {
+        Self { api, rank, size, digest: blake3::Hasher::new() }
+    }
+
+    fn check_all(&mut self) {
+        for &dtype in DType::ALL {
+            let ops = OPS.into_iter().filter(|&op| (dtype, op) != (DType::Bool, Op::Average));
+            for (index, op) in ops.enumerate() {
+                self.allreduce(dtype, [67, 1031][index % 2], op.into());
+                self.reducescatter(dtype, 11, op.into());
+            }
+            if dtype != DType::Bool {
+                self.allreduce(dtype, 331, Op::Average.prescale(0.75).postscale(0.5));
+                self.reducescatter(dtype, 331, Op::Sum.prescale(0.125).postscale(0.5));
+            }
+            self.broadcast(dtype, 13);
+            self.allgather(dtype, 13);
+            self.alltoall(dtype, 13);
+        }
+        for (dtype, compression) in [(DType::F32, Compression::F16), (DType::F64, Compression::BF16)] {
+            self.allreduce(dtype, 9973, Op::Average.compression(compression));
+            self.reducescatter(dtype, 257, Op::Sum.compression(compression).postscale(3.0));
+        }
+        self.many();
+        self.extremes();
+        self.check_lens(&LENS);
+    }
+
+    fn check_lens(&mut self, lens: &[usize]) {
+        for &len in lens {
+            self.allreduce(DType::F32, len, Op::Sum.into());
+            self.allreduce(DType::BF16, len, Op::Average.into());
+            self.reducescatter(DType::I32, len, Op::Sum.into());
+            self.broadcast(DType::U16, len);
+            self.allgather(DType::U8, len);
+            self.alltoall(DType::U8, len);
+            self.api.barrier().unwrap();
+        }
+        let own = self.digest.finalize().as_bytes().to_vec();
+        let all = self.api.allgather(Tensor::new(own.clone(), &[1, own.len()]).unwrap()).unwrap();
+        assert_eq!(bytes(&all.tensor), own.repeat(self.size), "the ranks' results differ in some bit");
+    }
+
+    fn inputs(&self, dtype: DType, shape: &[usize]) -> Vec<Tensor> {
+        (0..self.size).map(|rank| input(dtype, rank, shape)).collect()
+    }
+
+    fn allreduce(&mut self, dtype: DType, len: usize, reduction: Reduction) {
+        let inputs = self.inputs(dtype, &[len]);
+        let result = self.api.allreduce(inputs[self.rank].clone(), reduction).unwrap();
+        assert_eq!(result.shape(), [len]);
+        assert_reduced(&result, 0, &inputs, reduction);
+        self.digest.update(bytes(&result));
+    }
+
+    /// Tensors of mixed types, whose edges fall inside shares and segments when they are fused.
+    fn many(&mut self) {
+        let dtypes = [DType::F32, DType::I16, DType::F32, DType::F16].into_iter().cycle();
+        let inputs: Vec<_> = dtypes
+            .zip([3, 0, 701, 1, 64, 5, 0, 2003, 1, 19, 1500])
+            .map(|(dtype, len)| self.inputs(dtype, &[len]))
+            .collect();
+        for reduction in [Op::Average.into(), Op::Sum.compression(Compression::F16)] {
+            let results =
+                self.api.allreduce_many(inputs.iter().map(|all| all[self.rank].clone()).collect(), reduction).unwrap();
+            assert_eq!(results.len(), inputs.len());
+            for (result, inputs) in results.iter().zip(&inputs) {
+                assert_reduced(result, 0, inputs, reduction);
+                self.digest.update(bytes(result));
+            }
+        }
+    }
+
+    /// Averages whose sums overflow or whose parts vanish, and a NaN on one rank.
+    fn extremes(&mut self) {
+        for repeats in [1, 1500] {
+            let halves = [40000.0, 65504.0, -65504.0, 6e-8].map(f16::from_f32).repeat(repeats);
+            let brains = [bf16::MAX, bf16::MIN, bf16::MIN_POSITIVE_SUBNORMAL].repeat(repeats);
+            for tensor in [Tensor::new(halves, &[4 * repeats]).unwrap(), Tensor::new(brains, &[3 * repeats]).unwrap()] {
+                assert!(self.api.allreduce(tensor.clone(), Op::Average.into()).unwrap() == tensor);
+            }
+            for op in [Op::Min, Op::Max] {
+                let values =
+                    (0..self.size * repeats).map(|index| if index % self.size == self.rank { f32::NAN } else { 1.0 });
+                let result = self
+                    .api
+                    .allreduce(Tensor::new(values.collect(), &[self.size * repeats]).unwrap(), op.into())
+                    .unwrap();
+                assert!(result.as_slice::<f32>().unwrap().iter().all(|value| value.is_nan()));
+            }
+        }
+    }
+
+    fn reducescatter(&mut self, dtype: DType, rows: usize, reduction: Reduction) {
+        let inputs = self.inputs(dtype, &[rows, 3]);
+        let result = self.api.reducescatter(inputs[self.rank].clone(), reduction).unwrap();
+        let rows_of = |rank| (0..rows).filter(|row| row % self.size == rank).count();
+        assert_eq!(result.shape(), [rows_of(self.rank), 3]);
+        assert_reduced(&result, 3 * (0..self.rank).map(rows_of).sum::<usize>(), &inputs, reduction);
+    }
+
+    fn broadcast(&mut self, dtype: DType, len: usize) {
+        for root in [0, len % self.size] {
+            let result = self.api.broadcast(input(dtype, self.rank, &[len]), root).unwrap();
+            assert!(result == input(dtype, root, &[len]), "broadcast of {len} {dtype} from {root}");
+        }
+    }
+
+    fn allgather(&mut self, dtype: DType, rows: usize) {
+        let splits: Vec<_> = (0..self.size).map(|rank| rows * ((rank + 1) % 3)).collect();
+        let inputs: Vec<_> = splits.iter().enumerate().map(|(rank, &rows)| input(dtype, rank, &[rows, 3])).collect();
+        let result = self.api.allgather(inputs[self.rank].clone()).unwrap();
+        assert_eq!(
+            (result.tensor.dtype(), result.tensor.shape(), &result.splits),
+            (dtype, &[splits.iter().sum(), 3][..], &splits)
+        );
+        assert!(
+            bytes(&result.tensor) == inputs.iter().map(bytes).collect::<Vec<_>>().concat(),
+            "allgather of {rows} {dtype}"
+        );
+    }
+
+    fn alltoall(&mut self, dtype: DType, rows: usize) {
+        for is_even in [true, false] {
+            let split = |from: usize, to: usize| if is_even { rows } else { rows * ((2 * from + to) % 3) / 2 };
+            let splits: Vec<_> = (0..self.size).map(|to| split(self.rank, to)).collect();
+            let inputs = self.inputs(dtype, &[rows * self.size, 2]);
+            let result = self.api.alltoall(inputs[self.rank].clone(), (!is_even).then_some(&splits)).unwrap();
+
+            let block = |from: usize| {
+                let start: usize = (0..self.rank).map(|to| split(from, to)).sum();
+                &bytes(&inputs[from])[2 * dtype.bytes() * start..][..2 * dtype.bytes() * split(from, self.rank)]
+            };
+            assert_eq!(result.splits, (0..self.size).map(|from| split(from, self.rank)).collect::<Vec<_>>());
+            assert_eq!(result.tensor.shape(), [result.splits.iter().sum(), 2]);
+            assert!(
+                bytes(&result.tensor) == (0..self.size).map(block).collect::<Vec<_>>().concat(),
+                "alltoall of {rows} {dtype}"
+            );
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Decides which thread steps the engine.
+//!
+//! A caller that has to wait anyway steps it itself, which saves two thread switches for each operation. The
+//! background thread takes over whenever no caller has done so for a moment, and hands back when one wants to.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+
+use super::engine::{Engine, Step, Submission};
+use super::message::{Key, Request};
+use super::operation::{Contents, Operation};
+use crate::error::{Error, Result};
+use crate::membership::{Job, Nudge};
+use crate::os;
+use crate::os::exit::{Finish, finish_at_exit};
+
+/// How long the background thread leaves the engine to a caller who has just used it and may be back.
+const GRACE: Duration = Duration::from_micros(250);
+
+#[derive(Default)]
+struct State {
+    /// `None` while a thread steps it.
+    engine: Option<Box<Engine>>,
+    /// How often a caller has taken the engine or given it back.
+    handovers: u64,
+    background_has_engine: bool,
+    background_is_parked: bool,
+    /// Someone waits for an operation without stepping the engine.
+    is_urgent: bool,
+    queue: Vec<Submission>,
+    /// An operation stays here, and its name taken, until its caller could have seen it finish.
+    in_flight: FxHashMap<Arc<Key>, Arc<Operation>>,
+    /// Unfinished operations whose handles were dropped.
+    abandoned: Vec<Arc<Operation>>,
+    is_leaving: bool,
+    ended: Option<Error>,
+}
+
+struct Shared {
+    job: Arc<Job>,
+    state: Mutex<State>,
+    /// Signalled when operations finish or the engine becomes free.
+    for_callers: Condvar,
+    for_background: Condvar,
+    /// Raised when `state` or `caller_wants_engine` has news for the stepping thread.
+    nudge: Nudge,
+    caller_wants_engine: AtomicBool,
+    /// How many callers are waiting, and whether one has looked since the engine last asked.
+    waiters: AtomicUsize,
+    was_polled: AtomicBool,
+}
+
+/// Dropping it leaves the job.
+pub(super) struct Driver {
+    shared: Arc<Shared>,
+    background: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Driver {
+    pub fn start(job: Arc<Job>) -> Result<Arc<Self>> {
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { engine: Some(Box::new(Engine::open(&job)?)), ..State::default() }),
+            job,
+            for_callers: Condvar::new(),
+            for_background: Condvar::new(),
+            nudge: Nudge::new()?,
+            caller_wants_engine: false.into(),
+            waiters: 0.into(),
+            was_polled: false.into(),
+        });
+        let background = shared.clone();
+        let background = Mutex::new(Some(os::spawn("sirtaki-coordinator", move || background.run_in_background())?));
+        let driver = Arc::new(Self { shared, background });
+        finish_at_exit(Arc::downgrade(&driver));
+        Ok(driver)
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.shared.job
+    }
+
+    pub fn submit(&self, request: Request, contents: Contents) -> Result<Arc<Operation>> {
+        self.job().check().map_err(|error| error.during(&request))?;
+        let span = tracing::debug_span!("negotiate", operation = %request);
+        let operation = Arc::new(Operation::new(request, contents));
+        // Declared before the lock, so that the buffers are dropped after it is released.
+        let _finished;
+        let mut state = self.shared.state.lock();
+        _finished = state.sweep();
+        let key = &operation.request.key;
+        let refusal = match &state.ended {
+            None if state.in_flight.contains_key(key) => Some(Error::misuse("this rank already has it in flight")),
+            ended => ended.clone(),
+        };
+        if let Some(error) = refusal {
+            return Err(error.during(&operation.request));
+        }
+        state.in_flight.insert(key.clone(), operation.clone());
+        state.queue.push((operation.clone(), span));
+        drop(state);
+        self.shared.nudge.raise();
+        Ok(operation)
+    }
+
+    /// Waits until `operation` is done, or until `deadline`. With a deadline this thread does not step the engine,
+    /// since a batch cannot be put down halfway.
+    pub fn wait(&self, operation: &Operation, deadline: Option<Instant>) {
+        if operation.is_done() {
+            return;
+        }
+        let (shared, _span) = (&self.shared, tracing::debug_span!("wait", operation = %operation.request).entered());
+        shared.waiters.fetch_add(1, Relaxed);
+        let mut state = shared.state.lock();
+        while !operation.is_done() {
+            if let Some(deadline) = deadline {
+                shared.was_polled.store(true, Relaxed);
+                state.is_urgent = true;
+                shared.for_background.notify_one();
+                if Instant::now() >= deadline || shared.for_callers.wait_until(&mut state, deadline).timed_out() {
+                    break;
+                }
+            } else if state.engine.is_some() {
+                state.handovers += 1;
+                shared.drive(&mut state, || operation.is_done());
+                state.handovers += 1;
+                if state.background_is_parked || state.is_urgent || state.ended.is_some() {
+                    shared.for_background.notify_one();
+                }
+            } else {
+                if state.background_has_engine {
+                    shared.caller_wants_engine.store(true, Relaxed);
+                    shared.nudge.raise();
+                }
+                shared.for_callers.wait(&mut state);
+            }
+        }
+        shared.waiters.fetch_sub(1, Relaxed);
+    }
+
+    /// Frees the name of an operation that is done.
+    pub fn release(&self, operation: &Operation) {
+        self.shared.state.lock().in_flight.remove(&operation.request.key);
+    }
+
+    /// Has a later caller free the operation's name and buffers, once it is done.
+    pub fn abandon(&self, operation: Arc<Operation>) {
+        self.shared.state.lock().abandoned.push(operation);
+    }
+}
+
+impl State {
+    /// Takes the buffers out of the abandoned operations that have finished.
+    fn sweep(&mut self) -> Vec<Contents> {
+        let finished = self.abandoned.extract_if(.., |operation| operation.is_done());
+        let empty = |operation: Arc<Operation>| {
+            self.in_flight.remove(&operation.request.key);
+            std::mem::take(&mut *operation.contents.lock())
+        };
+        finished.map(empty).collect()
+    }
+}
+
+impl Shared {
+    fn run_in_background(&self) {
+        let mut state = self.state.lock();
+        let mut seen = state.handovers;
+        while state.ended.is_none() {
+            let is_quiet = std::mem::replace(&mut seen, state.handovers) == state.handovers;
+            if state.engine.is_some() && (is_quiet || state.is_urgent || state.is_leaving) {
+                (state.background_has_engine, state.is_urgent) = (true, false);
+                self.drive(&mut state, || self.caller_wants_engine.load(Relaxed));
+                state.background_has_engine = false;
+                self.caller_wants_engine.store(false, Relaxed);
+                state.is_urgent = false;
+            } else if is_quiet {
+                state.background_is_parked = true;
+                self.for_background.wait(&mut state);
+                state.background_is_parked = false;
+                continue;
+            }
+            if state.ended.is_none() {
+                self.for_background.wait_for(&mut state, GRACE);
+            }
+        }
+    }
+
+    /// Takes the engine, which must be free, steps it with `state` unlocked until `should_stop`, and puts it back.
+    fn drive(&self, state: &mut MutexGuard<State>, should_stop: impl Fn() -> bool) {
+        let Some(mut engine) = state.engine.take() else { return };
+        let outcome =
+            MutexGuard::unlocked(state, || catch_unwind(AssertUnwindSafe(|| self.step(&mut engine, should_stop))));
+        engine.pause();
+        // An engine that has ended is kept too: its links must stay open until the other ranks have heard why.
+        state.engine = Some(engine);
+        let ended = match outcome {
+            Ok(Ok(Step::Left)) => Some(Error::misuse("this rank has left the job")),
+            Ok(Ok(_)) => None,
+            Ok(Err(error)) => Some(self.job.fail(error)),
+            Err(_) => Some(self.job.fail_by_panic()),
+        };
+        if let Some(error) = ended {
+            state.in_flight.values().for_each(|operation| operation.fail(&error));
+            state.ended = Some(error);
+        }
+        self.for_callers.notify_all();
+    }
+
+    fn step(&self, engine: &mut Engine, should_stop: impl Fn() -> bool) -> Result<Step> {
+        while !should_stop() {
+            if self.nudge.take() {
+                let mut state = self.state.lock();
+                state.queue.drain(..).for_each(|submission| engine.submit(submission));
+                if state.is_leaving {
+                    engine.leave();
+                }
+                continue;
+            }
+            match engine.step()? {
+                Step::Idle => {
+                    let is_blocked = || self.was_polled.swap(false, Relaxed) || self.waiters.load(Relaxed) > 0;
+                    engine.idle(&self.nudge, is_blocked)?;
+                }
+                Step::Moved => {}
+                Step::Finished => {
+                    // Taking the lock makes sure that a caller who saw its operation unfinished is asleep by now.
+                    drop(self.state.lock());
+                    self.for_callers.notify_all();
+                }
+                Step::Left => return Ok(Step::Left),
+            }
+        }
+        Ok(Step::Moved)
+    }
+}
+
+impl Finish for Driver {
+    /// The engine bounds this wait by the peer timeout.
+    fn finish(&self) {
+        self.shared.state.lock().is_leaving = true;
+        self.shared.nudge.raise();
+        self.shared.for_background.notify_one();
+        _ = self.background.lock().take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if self.job().is_inherited() {
+            std::mem::forget(self.background.get_mut().take());
+        } else {
+            self.finish();
+        }
+    }
+}

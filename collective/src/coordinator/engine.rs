@@ -1,0 +1,298 @@
+//! Connects the negotiation to its links, and runs the batches that come of it. Any one thread may step it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::MutexGuard;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tracing::{Span, debug_span};
+
+use super::codec::{Decoder, Encoder};
+use super::fusion::{self, Batch};
+use super::negotiation::{Event, Negotiation, Task};
+use super::operation::{Contents, Operation};
+use crate::algorithm::Group;
+use crate::communicator::signature::{Kind, Signature};
+use crate::communicator::{Executor, Input};
+use crate::error::{Error, Result};
+use crate::membership::{Channel, ChannelId, Job, Nudge};
+use crate::rank::{Rank, RankSet};
+use crate::tensor::{Layout, Received, Slices};
+
+/// How many process sets' arrangements are kept.
+const MAX_GROUPS: usize = 256;
+
+/// An operation, and the span that lasts while it is negotiated.
+pub(super) type Submission = (Arc<Operation>, Span);
+
+#[derive(Default)]
+struct Link {
+    encoder: Encoder,
+    decoder: Decoder,
+}
+
+/// The order that is being run.
+#[derive(Default)]
+struct Run {
+    /// Each with the number of its items that have not run yet.
+    tasks: Vec<(Task<Arc<Operation>>, usize)>,
+    batches: VecDeque<Batch>,
+}
+
+pub(super) enum Step {
+    Idle,
+    Moved,
+    /// Operations may have finished.
+    Finished,
+    Left,
+}
+
+pub(super) struct Engine {
+    negotiation: Negotiation<Submission>,
+    control: Channel,
+    links: FxHashMap<Rank, Link>,
+    executor: Executor,
+    groups: FxHashMap<RankSet, Arc<Group>>,
+    run: Run,
+    /// When to give up on leaving in good order.
+    leave_by: Option<Instant>,
+}
+
+impl Engine {
+    pub fn open(job: &Arc<Job>) -> Result<Self> {
+        Ok(Self {
+            negotiation: Negotiation::new(job.roster.clone(), job.rank, &job.config, Instant::now()),
+            control: Channel::open(job, ChannelId::Negotiation)?,
+            links: FxHashMap::default(),
+            executor: Executor::open(job)?,
+            groups: FxHashMap::default(),
+            run: Run::default(),
+            leave_by: None,
+        })
+    }
+
+    pub fn submit(&mut self, submission: Submission) {
+        self.control.progress();
+        self.negotiation.submit(submission.0.request.clone(), submission);
+    }
+
+    pub fn leave(&mut self) {
+        self.leave_by.get_or_insert_with(|| Instant::now() + self.control.job.config.peer_timeout);
+        self.negotiation.leave();
+    }
+
+    /// Does one piece of work, of which a batch is the longest.
+    pub fn step(&mut self) -> Result<Step> {
+        if let Some(batch) = self.run.batches.pop_front() {
+            return self.run_batch(&batch).map(|()| Step::Finished);
+        }
+        let Some(event) = self.negotiation.events.pop_front() else {
+            let has_moved = self.negotiate()? || !self.negotiation.events.is_empty();
+            return Ok(if has_moved { Step::Moved } else { Step::Idle });
+        };
+        match event {
+            Event::Run(tasks) => {
+                self.deliver_orders()?;
+                self.plan(tasks);
+                return Ok(Step::Moved);
+            }
+            Event::Failed((operation, _), error) => operation.fail(&error),
+            Event::JoinEnded((operation, _), last) => {
+                operation.contents.lock().last_joined = Some(last);
+                operation.succeed();
+            }
+            Event::Warning(warning) => self.control.job.warn(warning),
+            Event::Left => return self.deliver_orders().map(|()| Step::Left),
+        }
+        Ok(Step::Finished)
+    }
+
+    /// Waits a little for news, or serves a timer. `is_blocked` tells whether a caller has been waiting since it was
+    /// last asked.
+    pub fn idle(&mut self, nudge: &Nudge, is_blocked: impl FnOnce() -> bool) -> Result<()> {
+        let tick = self.negotiation.next_tick();
+        self.control.idle(Some(nudge), tick.into_iter().chain(self.leave_by).min())?;
+        if self.control.is_spinning() {
+            return Ok(());
+        }
+        let now = Instant::now();
+        if self.leave_by.is_some_and(|deadline| now >= deadline) {
+            return Err(self.control.job.abandon());
+        } else if tick.is_some_and(|tick| now >= tick) {
+            self.negotiation.tick(now, is_blocked());
+        }
+        Ok(())
+    }
+
+    /// Call when a thread stops stepping.
+    pub fn pause(&mut self) {
+        self.control.progress();
+    }
+
+    /// Takes in all reports and at most one order, and sends what follows from them. Tells whether anything happened.
+    fn negotiate(&mut self) -> Result<bool> {
+        let position = self.negotiation.position();
+        let (parent, children): (_, SmallVec<[_; 16]>) =
+            (position.parent, position.children.iter().map(|it| it.0).collect());
+        let mut has_moved = false;
+        for child in children {
+            while self.receive(child)? {
+                has_moved = true;
+            }
+        }
+        match parent {
+            Some(parent) => has_moved |= self.receive(parent)?,
+            None => self.negotiation.decide(Instant::now),
+        }
+        has_moved |= !self.negotiation.outgoing.is_empty();
+        self.send();
+        Ok(has_moved)
+    }
+
+    fn receive(&mut self, from: Rank) -> Result<bool> {
+        let decoder = &mut self.links.entry(from).or_default().decoder;
+        loop {
+            if let Some(message) = decoder.take().map_err(|cause| self.control.broken(from, cause))? {
+                self.negotiation.receive(from, message);
+                return Ok(true);
+            } else if !decoder.inbox.fill(|bytes| self.control.recv(from, bytes, 1))? {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Sends what it can, and tells whether all that is left is for the parent.
+    fn send(&mut self) -> bool {
+        for (to, message) in self.negotiation.outgoing.drain(..) {
+            self.links.entry(to).or_default().encoder.push(&message);
+        }
+        let mut is_delivered = true;
+        for (&to, Link { encoder, .. }) in &mut self.links {
+            let Ok(()) = encoder
+                .outbox
+                .flush(|bytes| Ok::<_, std::convert::Infallible>(self.control.send_or_discard(to, bytes)));
+            is_delivered &= encoder.outbox.is_empty() || !self.control.job.roster.precedes(self.control.job.rank, to);
+        }
+        is_delivered
+    }
+
+    /// The ranks below must have an order before this one blocks in running it. They can be busy only with earlier
+    /// orders, which this rank has done its part of.
+    fn deliver_orders(&mut self) -> Result<()> {
+        while !self.send() {
+            self.control.idle(None, None)?;
+        }
+        self.control.progress();
+        Ok(())
+    }
+
+    fn plan(&mut self, tasks: Vec<Task<Submission>>) {
+        let _span = debug_span!("fuse", operations = tasks.len()).entered();
+        let (deterministic, fusion_bytes) =
+            (self.control.job.config.deterministic, self.control.job.config.fusion_bytes);
+        let batches = fusion::plan(tasks.iter().map(|task| (&*task.request, task.beside_joined)), |request| {
+            let group = deterministic.then(|| self.group(&request.key.ranks));
+            if group.is_some_and(|group| self.executor.fusion_changes_bits(&group)) { 0 } else { fusion_bytes }
+        });
+        self.run.batches = batches.into();
+        self.run.tasks.clear();
+        self.run.tasks.extend(tasks.into_iter().map(|Task { request, beside_joined, own }| {
+            let items = request.signature.tensors.len().max(1);
+            (Task { request, beside_joined, own: own.map(|(operation, _span)| operation) }, items)
+        }));
+    }
+
+    fn group(&mut self, ranks: &RankSet) -> Arc<Group> {
+        if let Some(group) = self.groups.get(ranks) {
+            return group.clone();
+        } else if self.groups.len() == MAX_GROUPS {
+            self.groups.clear();
+        }
+        self.groups.entry(ranks.clone()).or_insert(Arc::new(self.executor.group(ranks))).clone()
+    }
+
+    fn run_batch(&mut self, batch: &Batch) -> Result<()> {
+        let request = self.run.tasks[batch[0].0].0.request.clone();
+        if !request.signature.tensors.is_empty() {
+            let _span = debug_span!("transfer", first = %request, tensors = batch.len()).entered();
+            let group = self.group(&request.key.ranks);
+            transfer(&mut self.executor, &group, &self.run.tasks, batch)?;
+        }
+        for &(index, _) in batch {
+            let (task, items) = &mut self.run.tasks[index];
+            *items -= 1;
+            task.own.take_if(|_| *items == 0).inspect(|operation| operation.succeed());
+        }
+        Ok(())
+    }
+}
+
+/// Moves the data of one batch.
+fn transfer(
+    executor: &mut Executor,
+    group: &Group,
+    tasks: &[(Task<Arc<Operation>>, usize)],
+    batch: &Batch,
+) -> Result<()> {
+    let (Task { request, beside_joined, .. }, first) = (&tasks[batch[0].0].0, batch[0].1);
+    let (signature, dtype) = (&request.signature, request.signature.tensors[first].dtype);
+    let job = executor.job().clone();
+    let changed = |error: Error| job.fail_here(Error::misuse(format!("could not run {request}: {error}")));
+
+    let by_task = || batch.chunk_by(|a, b| a.0 == b.0).map(|items| (&tasks[items[0].0].0, items));
+    let mut locked: SmallVec<[Option<MutexGuard<Contents>>; 2]> =
+        by_task().map(|(task, _)| task.own.as_ref().map(|operation| operation.contents.lock())).collect();
+
+    if let (Kind::Allgather | Kind::Alltoall | Kind::Reducescatter(_), [Some(contents)]) =
+        (&signature.kind, &mut locked[..])
+    {
+        let Contents { buffers, splits, results, .. } = &mut **contents;
+        let view = buffers[first]
+            .view()
+            .and_then(|view| unchanged(signature, first, view.layout()).map(|()| view))
+            .map_err(changed)?;
+        results.push(match signature.kind {
+            Kind::Reducescatter(reduction) => {
+                Received { tensor: executor.reducescatter(group, view, reduction)?, splits: Vec::new() }
+            }
+            Kind::Allgather => executor.allgather(group, view)?,
+            _ => executor.alltoall(group, view, splits)?,
+        });
+        return Ok(());
+    }
+
+    let mut data = Slices::default();
+    for ((task, items), contents) in by_task().zip(&mut locked) {
+        let Some(contents) = contents else {
+            items
+                .iter()
+                .for_each(|&(_, tensor)| data.push_gap(task.request.signature.tensors[tensor].len() * dtype.bytes()));
+            continue;
+        };
+        let mut wanted = items.iter().map(|&(_, tensor)| tensor).peekable();
+        let candidates = contents.buffers.iter_mut().enumerate().take(items[items.len() - 1].1 + 1).skip(items[0].1);
+        for (tensor, buffer) in candidates.filter(|(tensor, _)| wanted.next_if_eq(tensor).is_some()) {
+            let view = buffer.view_mut().map_err(changed)?;
+            unchanged(&task.request.signature, tensor, view.layout()).map_err(changed)?;
+            data.push(view.into_host_bytes()?);
+        }
+    }
+    match signature.kind {
+        Kind::Allreduce(reduction) if *beside_joined => {
+            executor.allreduce(group, Input::BesideJoined(&mut data), dtype, reduction)
+        }
+        Kind::Allreduce(reduction) => executor.allreduce(group, Input::Everyone(&mut data), dtype, reduction),
+        Kind::Broadcast { root } => executor.broadcast(group, &mut data, root),
+        _ => unreachable!("the root fails every other operation that a rank lacks"),
+    }
+}
+
+/// The other ranks were promised the layout that the buffer had when it was submitted.
+fn unchanged(signature: &Signature, tensor: usize, layout: &Layout) -> Result<()> {
+    match signature.spec(layout)? == signature.tensors[tensor] {
+        true => Ok(()),
+        false => Err(Error::misuse("its buffer changed its type or shape after it was submitted")),
+    }
+}

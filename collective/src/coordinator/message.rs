@@ -1,0 +1,101 @@
+//! What the ranks say to each other while they negotiate.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::communicator::signature::{Kind, Signature};
+use crate::error::Error;
+use crate::rank::{Rank, RankSet};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Label {
+    Named(Box<str>),
+    Barrier,
+    Join,
+}
+
+/// What makes operations on different ranks the same one.
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Key {
+    pub ranks: RankSet,
+    pub label: Label,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Request {
+    pub key: Arc<Key>,
+    pub signature: Signature,
+}
+
+impl Request {
+    pub fn join(size: usize) -> Self {
+        Self {
+            key: Arc::new(Key { ranks: RankSet::all(size), label: Label::Join }),
+            signature: Signature::new(Kind::Barrier),
+        }
+    }
+}
+
+/// `allreduce "fc1.weight"`
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.key.label {
+            Label::Named(name) => write!(f, "{} {name:?}", self.signature.kind.name()),
+            Label::Barrier => f.write_str("barrier"),
+            Label::Join => f.write_str("join"),
+        }
+    }
+}
+
+/// `R` stands for a request: the request itself in memory, and a small id on a link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Message<R = Arc<Request>> {
+    // Up the tree.
+    /// All that the sender said before this belongs to an earlier epoch.
+    Epoch(u32),
+    /// These ranks have submitted this.
+    Have(R, RankSet),
+    Joined(Rank),
+    /// The rank has been blocked for the stall timeout, or no longer is.
+    Stalled(Rank, bool),
+    Leaving(Rank),
+
+    // Down the tree: the root's orders.
+    /// Run these now. The flag is set if some of a request's ranks have joined instead of submitting it.
+    Run(Vec<(R, bool)>),
+    Fail(R, Error),
+    /// Everyone has joined, and this rank was the last.
+    JoinEnded(Rank),
+    /// Forget everything and begin the next epoch, in a tree without `left`. After a stall, all operations fail.
+    Restart {
+        left: RankSet,
+        stall: Option<Arc<StallReport>>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct StallReport {
+    /// Why each of the oldest operations is stuck.
+    pub causes: Vec<(Arc<Key>, String)>,
+}
+
+impl<R> Message<R> {
+    /// The same message with each request in another form.
+    pub fn map<S, E>(&self, mut convert: impl FnMut(&R) -> Result<S, E>) -> Result<Message<S>, E> {
+        Ok(match self {
+            Self::Have(request, ranks) => Message::Have(convert(request)?, ranks.clone()),
+            Self::Run(all) => {
+                Message::Run(all.iter().map(|(it, flag)| Ok((convert(it)?, *flag))).collect::<Result<_, E>>()?)
+            }
+            Self::Fail(request, error) => Message::Fail(convert(request)?, error.clone()),
+            Self::Epoch(epoch) => Message::Epoch(*epoch),
+            Self::Joined(rank) => Message::Joined(*rank),
+            Self::Stalled(rank, is_stalled) => Message::Stalled(*rank, *is_stalled),
+            Self::Leaving(rank) => Message::Leaving(*rank),
+            Self::JoinEnded(rank) => Message::JoinEnded(*rank),
+            Self::Restart { left, stall } => Message::Restart { left: left.clone(), stall: stall.clone() },
+        })
+    }
+}

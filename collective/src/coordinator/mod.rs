@@ -1,0 +1,18 @@
+//! Named operations, submitted in any order, become fused batches in one order that all ranks agree on.
+
+mod codec;
+mod driver;
+mod engine;
+pub(crate) mod fusion;
+pub(crate) mod message;
+mod negotiation;
+mod operation;
+mod pending;
+mod process_set;
+mod scope;
+mod world;
+
+pub use pending::Pending;
+pub use process_set::ProcessSet;
+pub use scope::Scope;
+pub use world::World;

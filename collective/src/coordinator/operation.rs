@@ -1,0 +1,59 @@
+//! One submitted operation, shared by its caller and whichever thread runs it.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::message::Request;
+use crate::error::Error;
+use crate::rank::Rank;
+use crate::tensor::{Buffer, Received};
+
+/// A caller's buffer, whose type the caller gets back by a downcast.
+pub(super) trait Owned: Buffer + Any + Send {}
+
+impl<B: Buffer + Any + Send> Owned for B {}
+
+#[derive(Default)]
+pub(super) struct Contents {
+    /// Only a caller's thread takes these out, and so only a caller's thread drops them.
+    pub buffers: SmallVec<[Box<dyn Owned>; 1]>,
+    /// What an alltoall sends to each rank.
+    pub splits: Vec<usize>,
+    /// One for each buffer, if the operation makes new tensors.
+    pub results: Vec<Received>,
+    pub last_joined: Option<Rank>,
+    pub error: Option<Error>,
+}
+
+pub(super) struct Operation {
+    pub request: Arc<Request>,
+    /// Locked while the operation runs.
+    pub contents: Mutex<Contents>,
+    is_done: AtomicBool,
+}
+
+impl Operation {
+    pub fn new(request: Request, contents: Contents) -> Self {
+        Self { request: Arc::new(request), contents: Mutex::new(contents), is_done: false.into() }
+    }
+
+    /// Once it is, nothing touches the buffers any more.
+    pub fn is_done(&self) -> bool {
+        self.is_done.load(Ordering::Acquire)
+    }
+
+    pub fn succeed(&self) {
+        self.is_done.store(true, Ordering::Release);
+    }
+
+    pub fn fail(&self, error: &Error) {
+        if !self.is_done() {
+            self.contents.lock().error = Some(error.clone().during(&self.request));
+            self.is_done.store(true, Ordering::Release);
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The handle of an operation in flight.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::operation::{Contents, Operation};
+use super::process_set::Handle;
+use crate::error::Result;
+
+/// An operation that runs in the background, and will give a `T`.
+///
+/// The operation owns its buffers until then, and drops them if it fails; to keep them in any case, lend them in a
+/// [`scope`](crate::ProcessSet::scope). Dropping the handle does not cancel the operation. Its name stays taken until
+/// the handle has shown it to be done, or has been dropped and it is done.
+#[must_use = "the result, and any error, is only seen by waiting"]
+pub struct Pending<T> {
+    operation: Arc<Operation>,
+    handle: Handle,
+    is_released: bool,
+    finish: fn(Contents) -> T,
+}
+
+impl<T> Pending<T> {
+    pub(super) fn new(handle: Handle, operation: Arc<Operation>, finish: fn(Contents) -> T) -> Self {
+        Self { operation, handle, is_released: false, finish }
+    }
+
+    /// Blocks until the operation is done on this rank.
+    pub fn wait(mut self) -> Result<T> {
+        if self.handle.job().is_inherited() {
+            self.handle.job().check()?;
+        }
+        self.wait_until(None);
+        let mut contents = std::mem::take(&mut *self.operation.contents.lock());
+        contents.error.take().map_or_else(|| Ok((self.finish)(contents)), Err)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once. For telling stalls from slow ranks, a rank that keeps asking
+    /// counts as blocked.
+    pub fn poll(&mut self) -> bool {
+        self.wait_timeout(Duration::ZERO)
+    }
+
+    /// Like [`poll`](Self::poll), but first waits up to `timeout` for the operation to be done.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> bool {
+        self.handle.job().is_inherited() || self.wait_until(Instant::now().checked_add(timeout))
+    }
+
+    /// Waits, and keeps the result for `wait`.
+    pub(super) fn finish_quietly(mut self) -> Self {
+        self.wait_timeout(Duration::MAX);
+        self
+    }
+
+    fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
+        self.handle.wait(&self.operation, deadline);
+        if !self.is_released && self.operation.is_done() {
+            self.handle.release(&self.operation);
+            self.is_released = true;
+        }
+        self.is_released
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        if self.handle.job().is_inherited() {
+            return;
+        }
+        // The stepping thread may hold the operation a little longer, and must not be the one to drop its buffers.
+        let is_done = self.operation.is_done();
+        let _buffers = is_done.then(|| std::mem::take(&mut *self.operation.contents.lock()));
+        match (self.is_released, is_done) {
+            (true, _) => {}
+            (false, true) => self.handle.release(&self.operation),
+            (false, false) => self.handle.abandon(self.operation.clone()),
+        }
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pending({})", self.operation.request)
+    }
+}

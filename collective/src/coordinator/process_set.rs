@@ -1,0 +1,229 @@
+//! The named collectives, on any set of ranks.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::driver::Driver;
+use super::message::{Key, Label, Request};
+use super::operation::{Contents, Owned};
+use super::pending::Pending;
+use crate::communicator::signature::{self, Kind, Signature};
+use crate::error::{Error, Result};
+use crate::rank::RankSet;
+use crate::tensor::{Buffer, Received, Reduction, Tensor};
+
+const MAX_NAME_BYTES: usize = 1024;
+
+/// Keeps this rank in the job, and ends the job if a thread that holds it panics.
+#[derive(Clone)]
+pub(super) struct Handle(pub Arc<Driver>);
+
+impl Deref for Handle {
+    type Target = Driver;
+
+    fn deref(&self) -> &Driver {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if std::thread::panicking() && !self.job().is_inherited() {
+            self.job().fail_by_panic();
+        }
+    }
+}
+
+/// Some of a [`World`](crate::World)'s ranks, and the collectives among them.
+///
+/// Operations meet by name within a set, whatever the order or the thread in which each rank submits them. A rank may
+/// have each name in flight once at a time. Sets may overlap, and an operation that is not ready holds up no other.
+/// Parts of results are in the order of the set's ranks, but a `root` is a rank of the whole job.
+#[derive(Clone)]
+pub struct ProcessSet {
+    pub(super) handle: Handle,
+    pub(super) ranks: RankSet,
+}
+
+impl ProcessSet {
+    /// This process's position in the set, if it is a member.
+    pub fn rank(&self) -> Option<usize> {
+        self.ranks.iter().position(|rank| rank == self.handle.job().rank)
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// The members' ranks in the whole job, ascending.
+    pub fn ranks(&self) -> impl Iterator<Item = usize> + '_ {
+        self.ranks.iter().map(|rank| rank.index())
+    }
+
+    /// Replaces `buffer` with the reduction of all members' buffers. All get the same bits.
+    pub fn allreduce<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        buffer: B,
+        reduction: impl Into<Reduction>,
+    ) -> Result<Pending<B>> {
+        self.submit(name, Ok(Kind::Allreduce(reduction.into())), [buffer], None, |contents| only(buffers(contents)))
+    }
+
+    /// An [`allreduce`](Self::allreduce) of each buffer, negotiated as one operation. They may differ in type and shape.
+    pub fn grouped_allreduce<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        group: Vec<B>,
+        reduction: impl Into<Reduction>,
+    ) -> Result<Pending<Vec<B>>> {
+        self.submit(name, Ok(Kind::Allreduce(reduction.into())), group, None, |contents| buffers(contents).collect())
+    }
+
+    /// Replaces `buffer` with that of rank `root`.
+    pub fn broadcast<B: Buffer + Send + 'static>(&self, name: &str, buffer: B, root: usize) -> Result<Pending<B>> {
+        self.submit(name, Kind::broadcast(root, &self.ranks), [buffer], None, |contents| only(buffers(contents)))
+    }
+
+    /// A [`broadcast`](Self::broadcast) of each buffer, negotiated as one operation.
+    pub fn grouped_broadcast<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        group: Vec<B>,
+        root: usize,
+    ) -> Result<Pending<Vec<B>>> {
+        self.submit(name, Kind::broadcast(root, &self.ranks), group, None, |contents| buffers(contents).collect())
+    }
+
+    /// Joins all members' buffers along the first dimension, the only one in which they may differ.
+    pub fn allgather<B: Buffer + Send + 'static>(&self, name: &str, buffer: B) -> Result<Pending<Received>> {
+        self.submit(name, Ok(Kind::Allgather), [buffer], None, |contents| only(contents.results))
+    }
+
+    /// An [`allgather`](Self::allgather) of each buffer, negotiated as one operation.
+    pub fn grouped_allgather<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        group: Vec<B>,
+    ) -> Result<Pending<Vec<Received>>> {
+        self.submit(name, Ok(Kind::Allgather), group, None, |contents| contents.results)
+    }
+
+    /// Reduces all members' buffers and gives this rank its rows. Of `d` rows each of `n` members gets `d / n`, and the
+    /// first `d % n` get one more.
+    pub fn reducescatter<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        buffer: B,
+        reduction: impl Into<Reduction>,
+    ) -> Result<Pending<Tensor>> {
+        self.submit(name, Ok(Kind::Reducescatter(reduction.into())), [buffer], None, |contents| only(tensors(contents)))
+    }
+
+    /// A [`reducescatter`](Self::reducescatter) of each buffer, negotiated as one operation.
+    pub fn grouped_reducescatter<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        group: Vec<B>,
+        reduction: impl Into<Reduction>,
+    ) -> Result<Pending<Vec<Tensor>>> {
+        self.submit(name, Ok(Kind::Reducescatter(reduction.into())), group, None, |contents| {
+            tensors(contents).collect()
+        })
+    }
+
+    /// Sends the next `splits[i]` rows to each member `i`, or equal parts if there are no `splits`. Rows beyond their
+    /// sum are not sent.
+    pub fn alltoall<B: Buffer + Send + 'static>(
+        &self,
+        name: &str,
+        buffer: B,
+        splits: Option<&[usize]>,
+    ) -> Result<Pending<Received>> {
+        self.submit(name, Ok(Kind::Alltoall), [buffer], splits, |contents| only(contents.results))
+    }
+
+    /// Returns once all members have called it. It does not wait for operations that only some have submitted.
+    pub fn barrier(&self) -> Result<()> {
+        self.start(Label::Barrier, Signature::new(Kind::Barrier), Contents::default(), drop)?.wait()
+    }
+
+    fn submit<B: Owned, T>(
+        &self,
+        name: &str,
+        kind: Result<Kind>,
+        buffers: impl IntoIterator<Item = B>,
+        splits: Option<&[usize]>,
+        finish: fn(Contents) -> T,
+    ) -> Result<Pending<T>> {
+        if name.len() > MAX_NAME_BYTES {
+            return Err(Error::misuse(format!(
+                "a name has at most {MAX_NAME_BYTES} bytes, and this one has {}",
+                name.len()
+            )));
+        }
+        let mut signature = Signature::new(kind.map_err(|error| error.during(format_args!("broadcast {name:?}")))?);
+        let buffers = buffers.into_iter().map(|buffer| Box::new(buffer) as Box<dyn Owned>).collect();
+        let mut contents = Contents { buffers, ..Contents::default() };
+        self.describe(&mut contents, &mut signature, splits)
+            .map_err(|error| error.during(format_args!("{} {name:?}", signature.kind.name())))?;
+        self.start(Label::Named(name.into()), signature, contents, finish)
+    }
+
+    fn describe(&self, contents: &mut Contents, signature: &mut Signature, splits: Option<&[usize]>) -> Result<()> {
+        for buffer in &mut contents.buffers {
+            if matches!(signature.kind, Kind::Allreduce(_) | Kind::Broadcast { .. }) {
+                signature.push(buffer.view_mut()?.layout())?;
+                continue;
+            }
+            let view = buffer.view()?;
+            signature.push(view.layout())?;
+            if signature.kind == Kind::Alltoall {
+                contents.splits = signature::splits(view.layout(), splits, self.size())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn start<T>(
+        &self,
+        label: Label,
+        signature: Signature,
+        contents: Contents,
+        finish: fn(Contents) -> T,
+    ) -> Result<Pending<T>> {
+        let request = Request { key: Arc::new(Key { ranks: self.ranks.clone(), label }), signature };
+        let me = self.handle.job().rank;
+        if !self.ranks.contains(me) {
+            return Err(Error::misuse(format!("{me} is not in the process set of {}", self.ranks)).during(request));
+        }
+        Ok(Pending::new(self.handle.clone(), self.handle.submit(request, contents)?, finish))
+    }
+}
+
+fn buffers<B: 'static>(contents: Contents) -> impl Iterator<Item = B> {
+    contents.buffers.into_iter().map(|buffer| *(buffer as Box<dyn Any>).downcast().expect("it was submitted as a `B`"))
+}
+
+fn tensors(contents: Contents) -> impl Iterator<Item = Tensor> {
+    contents.results.into_iter().map(|result| result.tensor)
+}
+
+fn only<T>(all: impl IntoIterator<Item = T>) -> T {
+    all.into_iter().next().expect("one buffer was submitted")
+}
+
+impl fmt::Debug for ProcessSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ProcessSet({})", self.ranks)
+    }
+}
+
+impl AsRef<Self> for ProcessSet {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}

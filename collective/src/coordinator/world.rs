@@ -1,0 +1,133 @@
+//! The whole job, as a program that uses the coordinator sees it.
+
+use std::fmt;
+
+use super::driver::Driver;
+use super::message::Label;
+use super::operation::Contents;
+use super::process_set::Handle;
+use super::{Pending, ProcessSet, Scope};
+use crate::communicator::signature::{self, Kind, Signature};
+use crate::config::Config;
+use crate::error::Result;
+use crate::membership::{Job, Topology};
+use crate::rank::RankSet;
+use crate::tensor::{Buffer, Received, Reduction, Tensor};
+
+/// One generation of a job, with a coordinator that runs named operations in the background.
+///
+/// Ranks submit operations in any order and from any thread. Each runs once all its ranks have submitted it, fused with
+/// whatever else is ready by then. The collectives here are those of [`ProcessSet`], on all ranks.
+///
+/// This rank leaves the job when the last clone, `ProcessSet` and [`Pending`] are dropped, or the process exits. A
+/// panic in a thread that holds any of them ends the job on all ranks.
+#[derive(Clone)]
+pub struct World {
+    all: ProcessSet,
+    topology: Topology,
+}
+
+/// Defines a method that calls its namesake on the set of all ranks.
+macro_rules! on_all_ranks {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        #[doc = concat!("[`ProcessSet::", stringify!($name), "`] on all ranks.")]
+        pub fn $name<B: Buffer + Send + 'static>(&self, $($argument: $type),*) -> Result<Pending<$result>> {
+            self.all.$name($($argument),*)
+        }
+    )*};
+}
+
+impl World {
+    /// Like [`init`](crate::init), with these settings.
+    pub fn new(config: Config) -> Result<Self> {
+        let job = Job::join(config)?;
+        let topology = job.roster.topology(job.rank);
+        Ok(Self {
+            all: ProcessSet { handle: Handle(Driver::start(job)?), ranks: RankSet::all(topology.size) },
+            topology,
+        })
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.topology.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.topology.size
+    }
+
+    /// This process's number among the ranks of its host.
+    pub fn local_rank(&self) -> usize {
+        self.topology.local_rank
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.topology.local_size
+    }
+
+    /// Everything about where this rank stands.
+    pub fn topology(&self) -> Topology {
+        self.topology
+    }
+
+    /// A number that is the same on all ranks, and greater than that of any earlier `World` of theirs.
+    pub fn generation(&self) -> u64 {
+        self.all.handle.job().roster.generation
+    }
+
+    /// The set of all ranks.
+    pub fn all(&self) -> &ProcessSet {
+        &self.all
+    }
+
+    /// The set of these ranks. This involves no other rank: sets with the same members are the same set.
+    pub fn process_set(&self, ranks: impl IntoIterator<Item = usize>) -> Result<ProcessSet> {
+        Ok(ProcessSet { ranks: signature::rank_set(ranks, self.size())?, handle: self.all.handle.clone() })
+    }
+
+    on_all_ranks! {
+        fn allreduce(name: &str, buffer: B, reduction: impl Into<Reduction>) -> B;
+        fn grouped_allreduce(name: &str, group: Vec<B>, reduction: impl Into<Reduction>) -> Vec<B>;
+        fn broadcast(name: &str, buffer: B, root: usize) -> B;
+        fn grouped_broadcast(name: &str, group: Vec<B>, root: usize) -> Vec<B>;
+        fn allgather(name: &str, buffer: B) -> Received;
+        fn grouped_allgather(name: &str, group: Vec<B>) -> Vec<Received>;
+        fn reducescatter(name: &str, buffer: B, reduction: impl Into<Reduction>) -> Tensor;
+        fn grouped_reducescatter(name: &str, group: Vec<B>, reduction: impl Into<Reduction>) -> Vec<Tensor>;
+        fn alltoall(name: &str, buffer: B, splits: Option<&[usize]>) -> Received;
+    }
+
+    /// [`ProcessSet::barrier`] on all ranks.
+    pub fn barrier(&self) -> Result<()> {
+        self.all.barrier()
+    }
+
+    /// [`ProcessSet::scope`] on all ranks.
+    pub fn scope<'env, T>(&self, submit: impl FnOnce(&Scope<'env>) -> Result<T>) -> Result<T> {
+        self.all.scope(submit)
+    }
+
+    /// Says that this rank has run out of data, blocks until all ranks have, and returns the last one to do so.
+    ///
+    /// Meanwhile this rank takes part in the others' allreduces with a value that changes nothing (an average still
+    /// divides by all ranks), and passes their barriers. Their other collectives fail.
+    pub fn join(&self) -> Result<usize> {
+        let last = |contents: Contents| contents.last_joined.expect("a join that succeeds has a last rank").index();
+        self.all.start(Label::Join, Signature::new(Kind::Barrier), Contents::default(), last)?.wait()
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("World").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+impl AsRef<ProcessSet> for World {
+    fn as_ref(&self) -> &ProcessSet {
+        &self.all
+    }
+}

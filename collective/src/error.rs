@@ -1,0 +1,96 @@
+//! The one error type, which ranks also send to each other.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+use crate::rank::Rank;
+
+/// The result of anything that Sirtaki does.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong: a [kind](Error::kind) for programs and a message for people.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    rank: Option<Rank>,
+    message: Box<str>,
+}
+
+/// The classes of [`Error`] that a program may want to treat differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A rank died, froze or was cut off, which ends the job. The contents of buffers in flight are unspecified, and
+    /// other ranks may have finished the same operation.
+    PeerLost,
+    /// A rank that the operation needs has finished and left. Operations among the remaining ranks still work.
+    PeerLeft,
+    /// A rank panicked, which ends the job.
+    Panicked,
+    /// Ranks disagree on an operation. It fails on all of them, no buffer has changed, and the job goes on.
+    Mismatch,
+    /// Every rank was waiting for something that another had not started.
+    Stalled,
+    /// This rank's own arguments are wrong. No buffer has changed.
+    Misuse,
+    /// This build cannot do what was asked.
+    Unsupported,
+    /// A setting or a launcher's variable is missing, does not parse, or differs between ranks.
+    Config,
+    /// The ranks did not find each other.
+    Startup,
+    /// The operating system or MPI refused something, which ends the job.
+    System,
+}
+
+impl Error {
+    /// Makes an error, for use in a [`Buffer`](crate::Buffer) that cannot give a view of itself.
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, rank: None, message: message.to_string().into() }
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The rank that was lost, left or panicked, if that is the cause.
+    pub fn rank(&self) -> Option<usize> {
+        self.rank.map(Rank::index)
+    }
+
+    pub(crate) fn misuse(message: impl Display) -> Self {
+        Self::new(ErrorKind::Misuse, message)
+    }
+
+    pub(crate) fn config(message: impl Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn startup(message: impl Display) -> Self {
+        Self::new(ErrorKind::Startup, message)
+    }
+
+    pub(crate) fn blaming(self, rank: Rank) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// Names the operation that this error ended.
+    pub(crate) fn during(self, operation: impl Display) -> Self {
+        Self { message: format!("{operation} failed: {}", self.message).into(), ..self }
+    }
+}
+
+/// Turns a refusal by the operating system into an [`Error`].
+pub(crate) trait Context<T> {
+    /// `action` completes the sentence "could not ...".
+    fn or_could_not(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
+    fn or_could_not(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| Error::new(ErrorKind::System, format!("could not {action}: {}", cause.into())))
+    }
+}

@@ -1,0 +1,33 @@
+//! Entry points for the criterion benchmarks. They are no part of the API, and may change in any release.
+
+use std::sync::Arc;
+
+use crate::communicator::signature::{Kind, Signature, TensorSpec};
+use crate::coordinator::fusion;
+use crate::coordinator::message::{Key, Label, Request};
+use crate::rank::RankSet;
+use crate::tensor::kernel::{Operand, Reducer, Wire};
+use crate::{Compression, DType, Op};
+
+/// Reduces `source` into `target`.
+pub fn fold(dtype: DType, op: Op, source: &[u8], target: &mut [u8]) {
+    Reducer::new(dtype, op, 2).fold(&mut [Operand::source(source, 1), Operand::target(target, 1)]);
+}
+
+/// Narrows `values` into `wire`.
+pub fn compress(compression: Compression, values: &[f32], wire: &mut [u8]) {
+    Wire::new(DType::F32, Op::Sum.compression(compression), 2).encode(bytemuck::cast_slice(values), wire);
+}
+
+/// Returns a function that plans the fusion of f32 tensors of these lengths, and counts the batches.
+pub fn fusion_planner(lens: &[usize], limit_bytes: usize) -> impl Fn() -> usize + use<> {
+    let request = |(index, &len): (usize, &usize)| Request {
+        key: Arc::new(Key { ranks: RankSet::all(2), label: Label::Named(index.to_string().into()) }),
+        signature: Signature {
+            kind: Kind::Allreduce(Op::Sum.into()),
+            tensors: [TensorSpec { dtype: DType::F32, shape: [len][..].into() }].into(),
+        },
+    };
+    let requests: Vec<_> = lens.iter().enumerate().map(request).collect();
+    move || fusion::plan(requests.iter().map(|request| (request, false)), |_| limit_bytes).len()
+}

@@ -1,0 +1,319 @@
+//! Decides, without I/O, when a rank is lost and when it may leave.
+//!
+//! Each rank watches its neighbours in the tree, and a failure floods to everyone. A rank that leaves would cut the
+//! tree, so it asks the root first. The root sends down a new numbered *view* without it, and everyone who remains
+//! links up anew.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Position, Roster};
+use crate::error::{Error, ErrorKind};
+use crate::rank::{Rank, RankSet};
+
+/// How long the root collects goodbyes, so that ranks that finish together leave in one view.
+pub(crate) const LINGER: Duration = Duration::from_millis(50);
+
+/// A rank that leaves, with the number of in-order calls that it has finished.
+pub(super) type Goodbye = (Rank, u64);
+
+/// What every rank of a subtree is blocked in.
+type Stuck = BTreeMap<String, RankSet>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Message {
+    Heartbeat(Option<Stuck>),
+    Failed(Error),
+    /// Up the tree.
+    Leaving(Vec<Goodbye>),
+    /// Down the tree, and the last message on its link: the next view is this one without these ranks.
+    Left(Vec<Goodbye>),
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Action {
+    Send(Rank, Message),
+    /// Close the present links once they have sent everything, and make those of this view.
+    Link(u32, Position),
+    Departed(Vec<Goodbye>),
+    /// This rank has left the job, or the job has failed. No action follows.
+    End(Option<Error>),
+}
+
+struct Neighbour {
+    rank: Rank,
+    heard: Instant,
+    stuck: Option<Stuck>,
+}
+
+pub(super) struct Health {
+    roster: Arc<Roster>,
+    me: Rank,
+    timeout: Duration,
+    view: u32,
+    remaining: RankSet,
+    position: Position,
+    neighbours: Vec<Neighbour>,
+    last_beat: Instant,
+    own_goodbye: Option<Goodbye>,
+    /// At the root: who has asked to leave, and when the first of them did.
+    leaving: Option<(Instant, Vec<Goodbye>)>,
+    has_ended: bool,
+    pub actions: Vec<Action>,
+}
+
+impl Health {
+    pub fn new(roster: Arc<Roster>, me: Rank, timeout: Duration, now: Instant) -> Self {
+        let remaining = RankSet::all(roster.size());
+        let position = Position::new(&roster, &remaining, me);
+        let (neighbours, own_goodbye, leaving, has_ended, actions) = Default::default();
+        let mut health = Self {
+            roster,
+            me,
+            timeout,
+            view: 0,
+            remaining,
+            position,
+            neighbours,
+            last_beat: now,
+            own_goodbye,
+            leaving,
+            has_ended,
+            actions,
+        };
+        health.link(now);
+        health
+    }
+
+    fn interval(&self) -> Duration {
+        (self.timeout / 4).min(Duration::from_secs(1))
+    }
+
+    /// When `tick` has something to do.
+    pub fn next_tick(&self) -> Instant {
+        let silences = self.neighbours.iter().map(|neighbour| neighbour.heard + self.timeout);
+        let linger = self.leaving.as_ref().map(|(since, _)| *since + LINGER);
+        silences.chain(linger).fold(self.last_beat + self.interval(), Instant::min)
+    }
+
+    /// `stuck_in` is what this rank has been blocked in for too long.
+    pub fn tick(&mut self, now: Instant, stuck_in: Option<&str>) {
+        if self.has_ended {
+            return;
+        }
+        if now > self.last_beat + 2 * self.interval() {
+            // This process was itself not running, as when a whole job is suspended, so silence proves nothing.
+            self.neighbours.iter_mut().for_each(|neighbour| neighbour.heard = now);
+        }
+        if let Some(silent) = self.neighbours.iter().find(|neighbour| now >= neighbour.heard + self.timeout) {
+            let advice = "raise SIRTAKI_PEER_TIMEOUT if it is only paused";
+            return self.lose(silent.rank, &format!("has not answered for {:?}; {advice}", self.timeout));
+        }
+        if now >= self.last_beat + self.interval() {
+            self.last_beat = now;
+            self.beat(stuck_in);
+        }
+        if let Some((_, goodbyes)) = self.leaving.take_if(|(since, _)| now >= *since + LINGER) {
+            self.install(goodbyes, now);
+        }
+    }
+
+    pub fn receive(&mut self, from: Rank, message: Message, now: Instant) {
+        let Some(neighbour) = self.neighbours.iter_mut().find(|neighbour| neighbour.rank == from) else { return };
+        neighbour.heard = now;
+        match message {
+            Message::Heartbeat(stuck) => neighbour.stuck = stuck,
+            Message::Failed(error) => self.fail(error),
+            Message::Leaving(goodbyes) => self.pass_up(goodbyes, now),
+            Message::Left(goodbyes) => self.install(goodbyes, now),
+        }
+    }
+
+    /// `what` completes a sentence that starts with the rank.
+    pub fn lose(&mut self, rank: Rank, what: &str) {
+        self.fail(lost(&self.roster, rank, what));
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        if !self.has_ended {
+            let tell = |neighbour: &Neighbour| Action::Send(neighbour.rank, Message::Failed(error.clone()));
+            self.actions.extend(self.neighbours.iter().map(tell));
+            self.end(Some(error));
+        }
+    }
+
+    pub fn leave(&mut self, calls: u64, now: Instant) {
+        if self.own_goodbye.is_none() && !self.has_ended {
+            self.own_goodbye = Some((self.me, calls));
+            self.pass_up(vec![(self.me, calls)], now);
+        }
+    }
+
+    fn end(&mut self, error: Option<Error>) {
+        (self.has_ended, self.leaving) = (true, None);
+        self.neighbours.clear();
+        self.actions.push(Action::End(error));
+    }
+
+    fn beat(&mut self, stuck_in: Option<&str>) {
+        let own = stuck_in.map(|what| Stuck::from([(what.to_owned(), RankSet::one(self.me))]));
+        let children = self.neighbours.iter().filter(|neighbour| Some(neighbour.rank) != self.position.parent);
+        let stuck = children.fold(own, |all, child| {
+            let mut all = all?;
+            child.stuck.as_ref()?.iter().for_each(|(what, ranks)| all.entry(what.clone()).or_default().add(ranks));
+            Some(all)
+        });
+        if let (Some(stuck), None) = (&stuck, self.position.parent) {
+            let waits: Vec<_> =
+                stuck.iter().map(|(what, ranks)| format!("{} in {what}", self.roster.describe(ranks))).collect();
+            let problem = format!("all ranks are waiting and nothing moves: {}", waits.join(", "));
+            return self.fail(Error::new(ErrorKind::Stalled, problem));
+        }
+        self.actions.extend(self.neighbours.iter().map(|it| Action::Send(it.rank, Message::Heartbeat(stuck.clone()))));
+    }
+
+    fn pass_up(&mut self, goodbyes: Vec<Goodbye>, now: Instant) {
+        if let Some(parent) = self.position.parent {
+            return self.actions.push(Action::Send(parent, Message::Leaving(goodbyes)));
+        }
+        self.leaving.get_or_insert((now, Vec::new())).1.extend(goodbyes);
+        if let Some((_, everyone)) = self.leaving.take_if(|(_, goodbyes)| goodbyes.len() == self.remaining.len()) {
+            self.install(everyone, now);
+        }
+    }
+
+    fn install(&mut self, goodbyes: Vec<Goodbye>, now: Instant) {
+        let tell = |(child, _): &(Rank, _)| Action::Send(*child, Message::Left(goodbyes.clone()));
+        self.actions.extend(self.position.children.iter().map(tell));
+        self.remaining = self.remaining.without(&goodbyes.iter().map(|(rank, _)| *rank).collect());
+        self.actions.push(Action::Departed(goodbyes));
+        if !self.remaining.contains(self.me) {
+            return self.end(None);
+        }
+        self.view += 1;
+        self.position = Position::new(&self.roster, &self.remaining, self.me);
+        self.link(now);
+        if let Some(goodbye) = self.own_goodbye {
+            self.pass_up(vec![goodbye], now);
+        }
+    }
+
+    fn link(&mut self, now: Instant) {
+        let ranks = self.position.children.iter().map(|(child, _)| *child).chain(self.position.parent);
+        self.neighbours = ranks.map(|rank| Neighbour { rank, heard: now, stuck: None }).collect();
+        self.actions.push(Action::Link(self.view, self.position.clone()));
+    }
+}
+
+pub(super) fn lost(roster: &Roster, rank: Rank, what: &str) -> Error {
+    let member = roster.member(rank);
+    Error::new(ErrorKind::PeerLost, format!("{} {what}", member.describe())).blaming(member.origin)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    /// A job whose links deliver in order but after random delays. A frozen rank does nothing at all.
+    struct Simulation {
+        ranks: Vec<Health>,
+        /// The view that each rank has acted on.
+        views: Vec<u32>,
+        links: BTreeMap<(u32, Rank, Rank), VecDeque<Message>>,
+        outcomes: Vec<Option<Option<Error>>>,
+        frozen: RankSet,
+        stuck: RankSet,
+        now: Instant,
+        random: StdRng,
+    }
+
+    impl Simulation {
+        fn new(size: usize, seed: u64) -> Self {
+            let (roster, now) = (Arc::new(Roster::for_test((0..size).map(|rank| rank / 3))), Instant::now());
+            let ranks = (0..size).map(|rank| Health::new(roster.clone(), Rank::new(rank), TIMEOUT, now)).collect();
+            let (links, frozen, stuck) = Default::default();
+            let random = StdRng::seed_from_u64(seed);
+            Self { ranks, views: vec![0; size], links, outcomes: vec![None; size], frozen, stuck, now, random }
+        }
+
+        fn run(&mut self, duration: Duration) {
+            let step = Duration::from_millis(20);
+            for _ in 0..duration.div_duration_f64(step) as usize {
+                self.now += step;
+                for ((view, from, to), queue) in &mut self.links {
+                    let health = &mut self.ranks[to.index()];
+                    if health.view == *view && !self.frozen.contains(*to) && self.random.random_bool(0.7) {
+                        queue.pop_front().into_iter().for_each(|message| health.receive(*from, message, self.now));
+                    }
+                }
+                for health in self.ranks.iter_mut().filter(|health| !self.frozen.contains(health.me)) {
+                    let me = health.me;
+                    health.tick(self.now, self.stuck.contains(me).then_some("a barrier"));
+                    for action in health.actions.drain(..) {
+                        match action {
+                            Action::Send(to, message) => {
+                                self.links.entry((self.views[me.index()], me, to)).or_default().push_back(message);
+                            }
+                            Action::Link(view, _) => self.views[me.index()] = view,
+                            Action::End(outcome) => self.outcomes[me.index()] = Some(outcome),
+                            Action::Departed(_) => {}
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn ranks_leave_in_any_order_and_the_rest_still_notice_a_frozen_one() {
+        for seed in 0..10 {
+            let mut job = Simulation::new(40, seed);
+            let mut order: Vec<usize> = (0..40).collect();
+            order.shuffle(&mut job.random);
+            let (leavers, rest) = order.split_at(30);
+            for &rank in leavers {
+                job.ranks[rank].leave(0, job.now);
+                let pause = job.random.random_range(0..100);
+                job.run(Duration::from_millis(pause));
+            }
+            job.run(TIMEOUT + Duration::from_secs(5));
+            assert!(leavers.iter().all(|&rank| job.outcomes[rank] == Some(None)), "seed {seed}");
+            assert!(rest.iter().all(|&rank| job.outcomes[rank].is_none()), "seed {seed}");
+
+            job.frozen = RankSet::one(Rank::new(rest[0]));
+            job.run(TIMEOUT + Duration::from_secs(1));
+            for &rank in &rest[1..] {
+                let error = job.outcomes[rank].clone().flatten().expect("every survivor has failed");
+                assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(rest[0])), "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_job_that_is_suspended_as_a_whole_goes_on() {
+        let mut job = Simulation::new(7, 0);
+        job.now += 10 * TIMEOUT;
+        job.run(2 * TIMEOUT);
+        assert!(job.outcomes.iter().all(Option::is_none));
+    }
+
+    #[test]
+    fn only_a_job_in_which_every_rank_is_stuck_fails() {
+        let mut job = Simulation::new(7, 0);
+        job.stuck = RankSet::all(6);
+        job.run(TIMEOUT);
+        assert!(job.outcomes.iter().all(Option::is_none));
+        job.stuck = RankSet::all(7);
+        job.run(Duration::from_secs(5));
+        assert!(job.outcomes.iter().all(|it| it.clone().flatten().is_some_and(|it| it.kind() == ErrorKind::Stalled)));
+    }
+}

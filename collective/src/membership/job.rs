@@ -1,0 +1,290 @@
+//! One rank's membership in one generation of a job, from the meeting to the goodbye.
+
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::activity::Activity;
+use super::health::{Goodbye, lost};
+use super::launch::Launch;
+use super::meeting::{Admission, Route, listen_at, meet};
+use super::monitor::Monitor;
+use super::roster::{Member, Roster};
+use crate::config::{Algorithm, Config, Token, TransportKind, Vars};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::os::exit::{Finish, finish_at_exit};
+use crate::os::fork::Origin;
+use crate::os::{self, Event, readable};
+use crate::rank::Rank;
+use crate::transport::handshake::Pass;
+use crate::transport::socket::Socket;
+use crate::transport::tcp::Arrivals;
+
+/// How long a rank whose data link broke waits to learn why, since the peer may itself be reacting to a third rank.
+const VERDICT: Duration = Duration::from_millis(500);
+
+#[cfg(feature = "mpi")]
+type Mpi = Arc<crate::transport::mpi::Comm>;
+#[cfg(not(feature = "mpi"))]
+type Mpi = std::convert::Infallible;
+
+/// The channels of a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ChannelId {
+    Data,
+    Negotiation,
+}
+
+/// Why one rank calls another.
+pub(super) enum Purpose {
+    Health { view: u32 },
+    Channel { id: ChannelId, from: Rank },
+}
+
+impl Purpose {
+    pub fn encode(self) -> u64 {
+        match self {
+            Self::Health { view } => u64::from(view),
+            Self::Channel { id, from } => (id as u64 + 1) << 32 | u64::from(from.0),
+        }
+    }
+
+    pub fn decode(purpose: u64) -> Self {
+        match (purpose >> 32, purpose as u32) {
+            (0, view) => Self::Health { view },
+            (1, from) => Self::Channel { id: ChannelId::Data, from: Rank(from) },
+            (_, from) => Self::Channel { id: ChannelId::Negotiation, from: Rank(from) },
+        }
+    }
+}
+
+/// What the monitor thread and the job's users share.
+pub(crate) struct State {
+    pub rank: Rank,
+    pub roster: Arc<Roster>,
+    pub config: Config,
+    /// Set if all ranks can use MPI.
+    pub mpi: Option<Mpi>,
+    /// False for a subset of the ranks that were launched.
+    pub is_whole: bool,
+    /// How many in-order calls this rank has finished. Its goodbye tells the others.
+    pub calls: AtomicU64,
+    origin: Origin,
+    token: Token,
+    pub(super) pass: Pass,
+    pub(super) arrivals: [Arc<Arrivals>; 2],
+    /// The first cause. `alarm` is set with it, and never cleared.
+    failure: OnceLock<Error>,
+    pub(super) alarm: Event,
+    pub(super) departed: Mutex<Vec<Goodbye>>,
+    pub(super) goodbye: OnceLock<u64>,
+    pub(super) wake_monitor: Event,
+}
+
+impl State {
+    /// Whether the job can go on.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if !self.origin.is_here() {
+            return Err(Error::misuse("a forked child cannot take part in its parent's job"));
+        }
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        !self.origin.is_here()
+    }
+
+    /// Ends the job on all ranks, and returns the first cause.
+    pub fn fail(&self, error: Error) -> Error {
+        #[cfg(feature = "mpi")]
+        if self.mpi.is_some() {
+            crate::transport::mpi::never_finalize();
+        }
+        let first = self.failure.get_or_init(|| error).clone();
+        self.alarm.set();
+        self.wake_monitor.set();
+        first
+    }
+
+    /// Ends the job because of something that happened on this rank alone.
+    pub fn fail_here(&self, error: Error) -> Error {
+        self.fail(Error::new(error.kind(), format!("{} {error}", self.roster.member(self.rank).describe())))
+    }
+
+    pub fn fail_by_panic(&self) -> Error {
+        let member = self.roster.member(self.rank);
+        self.fail(Error::new(ErrorKind::Panicked, format!("{} panicked", member.describe())).blaming(member.origin))
+    }
+
+    /// Ends the job because this rank goes without the others' leave.
+    pub fn abandon(&self) -> Error {
+        self.fail(lost(&self.roster, self.rank, "exited while the others were too busy to let it go"))
+    }
+
+    /// Whether the job can go on, and no rank has left before finishing the in-order call number `call`.
+    pub(super) fn check_call(&self, call: u64) -> Result<()> {
+        self.check()?;
+        let absent = self.departed.lock().iter().min_by_key(|(_, calls)| *calls).copied();
+        absent.filter(|(_, calls)| *calls < call).map_or(Ok(()), |(rank, _)| Err(self.roster.left(rank)))
+    }
+
+    /// The error for a link to `peer` that broke during the in-order call number `call`.
+    pub(super) fn explain(&self, peer: Rank, call: u64, cause: std::io::Error) -> Error {
+        let deadline = Instant::now() + VERDICT;
+        while Instant::now() < deadline {
+            if let Err(error) = self.check_call(call) {
+                return error;
+            }
+            os::poll(&mut [readable(&self.alarm)], Some(VERDICT / 50));
+        }
+        let me = self.roster.member(self.rank).describe();
+        self.fail(lost(&self.roster, peer, &format!("cannot be reached from {me}: {cause}")))
+    }
+
+    /// Tells the user, who may have set up no tracing.
+    pub fn warn(&self, message: impl std::fmt::Display) {
+        use std::io::Write;
+        tracing::warn!("{message}");
+        _ = writeln!(std::io::stderr(), "sirtaki: {message}");
+    }
+}
+
+/// Dropping it says goodbye.
+pub(crate) struct Job {
+    state: Arc<State>,
+    monitor: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Deref for Job {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl Job {
+    /// Meets the other ranks that the launcher started.
+    pub fn join(config: Config) -> Result<Arc<Self>> {
+        config.validate()?;
+        let launch = Launch::detect(&config, &Vars::of_process())?;
+        let _span = tracing::info_span!("start", launcher = launch.launcher, rank = launch.rank().0).entered();
+        let member = Member::this_process(launch.rank(), &config)?;
+        let deadline = Instant::now() + config.start_timeout;
+        let needs_mpi = config.transport == TransportKind::Mpi || config.algorithm == Algorithm::Mpi;
+        let lacks_mpi = |why: &str| Error::config(format!("SIRTAKI_TRANSPORT or SIRTAKI_ALGORITHM is mpi, but {why}"));
+        if needs_mpi && !cfg!(feature = "mpi") {
+            return Err(lacks_mpi("this program was built without the `mpi` feature"));
+        } else if launch.size == 1 {
+            return Self::start(Admission::alone(member), launch.rank(), config, None, true);
+        } else if needs_mpi && !launch.has_mpi {
+            return Err(lacks_mpi("mpirun did not start this job"));
+        }
+
+        #[cfg(feature = "mpi")]
+        if launch.has_mpi {
+            let (route, _service, comm) = super::mpi_meeting::plan(&launch, &member, &config, deadline)?;
+            if needs_mpi && !comm.allows_threads {
+                return Err(lacks_mpi("the program started MPI without MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE"));
+            }
+            let member = Member { mpi: comm.allows_threads.then(|| comm.fresh_endpoint()), ..member };
+            let admission = meet(&route, &member, launch.size, &config, deadline)?;
+            let mpi = admission.roster.members.iter().all(|member| member.mpi.is_some()).then(|| Arc::new(comm));
+            return Self::start(admission, launch.rank(), config, mpi, true);
+        }
+        let (route, _service) = Route::plan(&launch, &config)?;
+        let admission = meet(&route, &member, launch.size, &config, deadline)?;
+        Self::start(admission, launch.rank(), config, None, true)
+    }
+
+    /// The first half of forming a job among some of this one's ranks. They must then exchange their entries.
+    pub fn apply_for_subset(&self) -> Result<(Application, Vec<u8>)> {
+        let mut member = self.roster.member(self.rank).clone();
+        let listener = listen_at((member.address.ip(), 0).into())?;
+        member.address = listener.address().or_could_not("find the listener's address")?;
+        #[cfg(feature = "mpi")]
+        (member.mpi = self.mpi.as_ref().map(|comm| comm.fresh_endpoint()));
+        let entry = (member, os::random().or_could_not("make a job id")?);
+        Ok((Application(listener), postcard::to_stdvec(&entry).expect("a member serializes")))
+    }
+
+    /// `entries` are those of the subset's ranks, and this rank's is number `index`.
+    pub fn subset(&self, application: Application, entries: &[&[u8]], index: usize) -> Result<Arc<Self>> {
+        let entries: Result<Vec<(Member, [u8; 32])>, _> = entries.iter().map(|it| postcard::from_bytes(it)).collect();
+        let (members, ids): (Vec<_>, Vec<_>) =
+            entries.map_err(std::io::Error::other).or_could_not("read a subset")?.into_iter().unzip();
+        let listener = (members.len() > 1).then_some(application.0);
+        let roster = Roster::new(ids[0], self.roster.generation, members);
+        let admission = Admission { roster, token: self.token.clone(), listener };
+        Self::start(admission, Rank::new(index), self.config.clone(), self.mpi.as_ref().cloned(), false)
+    }
+
+    /// Returns once this rank's neighbours watch it, and it watches them.
+    fn start(admission: Admission, rank: Rank, config: Config, mpi: Option<Mpi>, is_whole: bool) -> Result<Arc<Self>> {
+        let Admission { roster, token, listener } = admission;
+        let state = Arc::new(State {
+            rank,
+            pass: Pass::for_job(&token, &roster.id, roster.generation, format!("{:?}", config.shared()).as_bytes()),
+            roster: Arc::new(roster),
+            config,
+            mpi,
+            is_whole,
+            calls: AtomicU64::new(0),
+            origin: Origin::here(),
+            token,
+            arrivals: [Arc::new(Arrivals::new()?), Arc::new(Arrivals::new()?)],
+            failure: OnceLock::new(),
+            alarm: Event::new()?,
+            departed: Mutex::default(),
+            goodbye: OnceLock::new(),
+            wake_monitor: Event::new()?,
+        });
+        let (starting, started) = crossbeam::channel::bounded(0);
+        let watch = |listener| {
+            let monitor =
+                Monitor::new(state.clone(), listener, state.is_whole.then(Activity::of_this_thread), starting);
+            let state = state.clone();
+            os::spawn("sirtaki-health", move || {
+                _ = catch_unwind(AssertUnwindSafe(|| monitor.run())).map_err(|_| state.fail_by_panic());
+            })
+        };
+        let monitor = Mutex::new(listener.map(watch).transpose()?);
+        let job = Arc::new(Self { state, monitor });
+        finish_at_exit(Arc::downgrade(&job));
+        // The monitor sends nothing. It hangs up when its links are open, or the peer timeout has failed the job.
+        _ = started.recv();
+        job.check()?;
+        Ok(job)
+    }
+}
+
+/// The listener that a rank will have in a subset.
+pub(crate) struct Application(Socket);
+
+impl Finish for Job {
+    /// The monitor bounds this wait: each of its own ends within the peer timeout.
+    fn finish(&self) {
+        if std::thread::panicking() {
+            self.fail_by_panic();
+        }
+        self.goodbye.get_or_init(|| self.calls.load(Relaxed));
+        self.wake_monitor.set();
+        _ = self.monitor.lock().take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            std::mem::forget(self.monitor.get_mut().take());
+        } else {
+            self.finish();
+        }
+    }
+}

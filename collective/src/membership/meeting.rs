@@ -1,0 +1,217 @@
+//! One rank's way to the rendezvous service, which rank 0 hosts unless the launcher does.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+
+use super::launch::{Launch, is_loopback};
+use super::rendezvous::{Hello, Invitation, Rendezvous, Welcome};
+use super::roster::{Member, Roster};
+use crate::config::{Config, Token};
+use crate::error::{Context, Error, Result};
+use crate::os::{self, readable};
+use crate::transport::frame::Framed;
+use crate::transport::handshake::{Dial, Pass};
+use crate::transport::socket::{Socket, local_address};
+
+/// How long one of a name's addresses may keep a rank from trying the others.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long past its deadline a rank waits for the service to say who is missing.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// How to get to the service.
+pub(super) enum Route {
+    /// `may_be_remote` is false if the address shows that every rank is on this machine.
+    Address { address: String, token: Token, may_be_remote: bool },
+    /// Ask rank 0 at the Unix socket with this name.
+    Invitation(String),
+}
+
+impl Route {
+    /// Finds the route from what the launcher and the settings say. Rank 0 also starts the service, if it must.
+    pub fn plan(launch: &Launch, config: &Config) -> Result<(Self, Option<Rendezvous>)> {
+        let hosts = launch.rank().index() == 0 && !config.rendezvous_hosted;
+        let is_given = config.rendezvous.is_some() && config.token.is_some();
+        if let Some(key) = launch.local_key.as_ref().filter(|_| !is_given && !config.rendezvous_hosted) {
+            let name = format!("invitation {} {key}", rustix::process::geteuid().as_raw());
+            let serve = || {
+                let inviter = Socket::listen(&local_address(name.as_bytes()));
+                let inviter = inviter.or_could_not(format_args!("claim the meeting place of the job {key}"))?;
+                Rendezvous::serve(
+                    listen_at((Ipv4Addr::LOCALHOST, 0).into())?,
+                    Some(inviter),
+                    launch.size,
+                    Token::generate()?,
+                )
+            };
+            let service = hosts.then(serve).transpose()?;
+            return Ok((Self::Invitation(name), service));
+        }
+
+        let lacks = |what: &str| {
+            let Launch { launcher, size, .. } = launch;
+            let or_mpi = if launch.has_mpi { ", or build with the `mpi` feature" } else { "" };
+            Error::config(format!("{launcher} started {size} ranks that may be on several hosts; set {what}{or_mpi}"))
+        };
+        const ADDRESS: &str = "SIRTAKI_RENDEZVOUS to the HOST:PORT where rank 0 is to listen";
+        const TOKEN: &str = "SIRTAKI_TOKEN to one long secret on all ranks";
+        let (address, token) = match (launch.address.clone(), config.token.clone()) {
+            (Some(address), Some(token)) => (address, token),
+            (None, Some(_)) => return Err(lacks(ADDRESS)),
+            (Some(_), None) => return Err(lacks(TOKEN)),
+            (None, None) => return Err(lacks(&format!("{ADDRESS} and {TOKEN}"))),
+        };
+        let may_be_remote = !is_loopback(&address);
+        if !hosts {
+            return Ok((Self::Address { address, token, may_be_remote }, None));
+        }
+        // Rank 0 does not look up its own name, which may not resolve yet, or resolve to another address for others.
+        let listener = if may_be_remote {
+            let port = address.rsplit(':').next().and_then(|port| port.parse().ok()).unwrap_or_default();
+            Socket::listen_everywhere(port)
+        } else {
+            address.to_socket_addrs().and_then(|mut all| Socket::listen(&all.next().ok_or(ErrorKind::NotFound)?.into()))
+        };
+        let service = Rendezvous::serve(
+            listener.or_could_not(format_args!("listen at {address}"))?,
+            None,
+            launch.size,
+            token.clone(),
+        )?;
+        let address = if may_be_remote { format!("127.0.0.1:{}", service.address().port()) } else { address };
+        Ok((Self::Address { address, token, may_be_remote }, Some(service)))
+    }
+}
+
+pub(super) fn listen_at(address: SocketAddr) -> Result<Socket> {
+    Socket::listen(&address.into()).or_could_not(format_args!("listen at {address}"))
+}
+
+/// What a rank takes away from the meeting.
+pub(crate) struct Admission {
+    pub(super) roster: Roster,
+    pub(super) token: Token,
+    /// `None` in a job of one rank.
+    pub(super) listener: Option<Socket>,
+}
+
+static NEXT_GENERATION: AtomicU64 = AtomicU64::new(0);
+
+impl Admission {
+    pub(super) fn alone(member: Member) -> Self {
+        let roster = Roster::new([0; 32], NEXT_GENERATION.fetch_add(1, Relaxed), vec![member]);
+        Self { roster, token: Token::new(""), listener: None }
+    }
+}
+
+/// Keeps trying until `deadline`, since rank 0 may not have started and its name may not resolve yet.
+pub(super) fn meet(
+    route: &Route,
+    member: &Member,
+    size: usize,
+    config: &Config,
+    deadline: Instant,
+) -> Result<Admission> {
+    let mut pause = Duration::from_millis(1);
+    loop {
+        let cause = match attempt(route, member, size, config, deadline) {
+            Ok(outcome) => return outcome,
+            Err(cause) => cause,
+        };
+        let (place, is_final) = match route {
+            Route::Address { address, .. } => {
+                let is_refusal = matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData);
+                (format!("the rendezvous at {address}"), is_refusal || config.rendezvous_hosted && is_loopback(address))
+            }
+            Route::Invitation(_) => ("rank 0 on this host".to_owned(), false),
+        };
+        if is_final {
+            return Err(Error::startup(format!("{} could not join {place}: {cause}", member.describe())));
+        } else if Instant::now() >= deadline {
+            return Err(Error::startup(format!(
+                "{} could not reach {place} in {:?} (SIRTAKI_START_TIMEOUT): {cause}",
+                member.describe(),
+                config.start_timeout
+            )));
+        }
+        std::thread::sleep(pause);
+        pause = (2 * pause).min(Duration::from_millis(200));
+    }
+}
+
+/// The outer error is one of the connection, and the inner one is the meeting's outcome.
+fn attempt(
+    route: &Route,
+    member: &Member,
+    size: usize,
+    config: &Config,
+    deadline: Instant,
+) -> io::Result<Result<Admission>> {
+    let (addresses, token, may_be_remote) = match route {
+        Route::Address { address, token, may_be_remote } => {
+            (address.to_socket_addrs()?.collect(), token.clone(), *may_be_remote)
+        }
+        Route::Invitation(name) => {
+            let socket = Socket::connect(&local_address(name.as_bytes()))?;
+            if !socket.peer_is_same_user() {
+                return Err(io::Error::other("another user holds the job's meeting place"));
+            }
+            let Invitation { address, token } = receive(&mut Framed::new(socket), deadline)?;
+            (vec![address], Token::new(token), false)
+        }
+    };
+    let mut socket = Err(ErrorKind::NotFound.into());
+    for address in addresses {
+        socket = socket.or_else(|_: io::Error| dial(address, &token, deadline.min(Instant::now() + DIAL_TIMEOUT)));
+    }
+    let mut link = Framed::new(socket?);
+
+    let own_end = link.socket.address()?.ip();
+    let listener = match config.interface_address() {
+        Ok(Some(ip)) if may_be_remote => listen_at((ip, 0).into()),
+        Ok(_) if may_be_remote && own_end.is_loopback() => Socket::listen_everywhere(0).or_could_not("listen"),
+        Ok(_) => listen_at((own_end, 0).into()),
+        Err(error) => Err(error),
+    };
+    let listener = match listener {
+        Ok(listener) => listener,
+        Err(error) => return Ok(Err(error)),
+    };
+    link.send(&Hello {
+        size,
+        generation: NEXT_GENERATION.load(Relaxed),
+        settings: config.shared(),
+        patience: deadline.saturating_duration_since(Instant::now()),
+        member: Member { address: listener.address()?, ..member.clone() },
+    });
+    let reply: Result<Welcome> = receive(&mut link, deadline + GRACE)?;
+    Ok(reply.map(|Welcome { id, generation, members }| {
+        NEXT_GENERATION.fetch_max(generation + 1, Relaxed);
+        Admission { roster: Roster::new(id, generation, members), token, listener: Some(listener) }
+    }))
+}
+
+fn dial(address: SocketAddr, token: &Token, deadline: Instant) -> io::Result<Socket> {
+    let mut dial = Dial::start(address.into(), &Pass::for_rendezvous(token), 0)?;
+    while !dial.advance()? {
+        os::poll(&mut [readable(&dial)], Some(time_left(deadline)?));
+    }
+    Ok(dial.into_socket())
+}
+
+fn receive<T: DeserializeOwned>(link: &mut Framed, deadline: Instant) -> io::Result<T> {
+    loop {
+        if let Some(message) = link.recv()? {
+            return Ok(message);
+        }
+        os::poll(&mut [link.waker()], Some(time_left(deadline)?));
+    }
+}
+
+pub(super) fn time_left(deadline: Instant) -> io::Result<Duration> {
+    deadline.checked_duration_since(Instant::now()).ok_or_else(|| ErrorKind::TimedOut.into())
+}

@@ -1,0 +1,23 @@
+//! Who is in the job: how its ranks find each other, where they are, and whether they are still alive.
+
+mod activity;
+mod channel;
+mod health;
+mod host_memory;
+mod job;
+mod launch;
+mod meeting;
+mod monitor;
+#[cfg(feature = "mpi")]
+mod mpi_meeting;
+mod rendezvous;
+mod roster;
+mod tree;
+
+pub(crate) use channel::{Channel, Nudge};
+pub(crate) use health::LINGER;
+pub(crate) use job::{ChannelId, Job};
+pub use rendezvous::Rendezvous;
+pub(crate) use roster::Roster;
+pub use roster::Topology;
+pub(crate) use tree::Position;

@@ -1,0 +1,214 @@
+//! The thread that owns a rank's listener and health links. It touches no tensor, so it never waits behind data.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::Sender;
+use rustix::event::PollFd;
+
+use super::Position;
+use super::activity::Activity;
+use super::health::{Action, Health, Message};
+use super::job::{Purpose, State};
+use crate::error::{Context, Result};
+use crate::os::{self, readable};
+use crate::rank::Rank;
+use crate::transport::frame::Framed;
+use crate::transport::gate::Gate;
+use crate::transport::handshake::Dial;
+use crate::transport::socket::Socket;
+
+/// How long a failed job spends on telling its neighbours why.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+enum Connection {
+    /// A parent dials its children, since a child cannot leave before it has heard from its parent.
+    Awaited,
+    Dialing(Box<Dial>),
+    Open(Framed),
+}
+
+struct Link {
+    peer: Rank,
+    connection: Connection,
+    unsent: VecDeque<Message>,
+}
+
+impl Link {
+    /// Connects and sends as far as possible, and returns the next message.
+    fn advance(&mut self) -> io::Result<Option<Message>> {
+        if let Connection::Dialing(dial) = &mut self.connection
+            && dial.advance()?
+            && let Connection::Dialing(dial) = std::mem::replace(&mut self.connection, Connection::Awaited)
+        {
+            self.connection = Connection::Open(Framed::new(dial.into_socket()));
+        }
+        let Connection::Open(link) = &mut self.connection else { return Ok(None) };
+        self.unsent.drain(..).for_each(|message| link.send(&message));
+        link.recv()
+    }
+
+    /// Sends what is left, and tells whether there is more to wait for. Closing only after the peer has keeps the
+    /// kernel from resetting the connection, which could lose the last message.
+    fn wind_down(&mut self) -> bool {
+        loop {
+            match (self.advance(), &mut self.connection) {
+                (Ok(Some(_)), _) => {}
+                (Err(_), _) | (_, Connection::Awaited) => return false,
+                (_, Connection::Dialing(_)) => return true,
+                (_, Connection::Open(link)) => {
+                    if link.flush() {
+                        link.socket.close_sending();
+                    }
+                    return true;
+                }
+            }
+        }
+    }
+
+    fn waker(&self) -> Option<PollFd<'_>> {
+        match &self.connection {
+            Connection::Awaited => None,
+            Connection::Dialing(dial) => Some(readable(dial)),
+            Connection::Open(link) => Some(link.waker()),
+        }
+    }
+}
+
+pub(super) struct Monitor {
+    state: Arc<State>,
+    gate: Gate,
+    health: Health,
+    /// That of the thread that made the job. A subset has none, since its ranks may be waiting for outsiders.
+    activity: Option<Arc<Activity>>,
+    view: u32,
+    links: Vec<Link>,
+    /// Calls from this rank's parents in views that it has not reached.
+    early: Vec<(u32, Socket)>,
+    /// Links of past views, each with the time to give up on it.
+    closing: Vec<(Link, Instant)>,
+    /// Dropped once the first view's links are open.
+    starting: Option<Sender<()>>,
+    has_ended: bool,
+}
+
+impl Monitor {
+    pub fn new(state: Arc<State>, listener: Socket, activity: Option<Arc<Activity>>, starting: Sender<()>) -> Self {
+        let health = Health::new(state.roster.clone(), state.rank, state.config.peer_timeout, Instant::now());
+        let gate = Gate::new(listener, state.pass.clone());
+        let (links, early, closing) = Default::default();
+        Self {
+            state,
+            gate,
+            health,
+            activity,
+            view: 0,
+            links,
+            early,
+            closing,
+            starting: Some(starting),
+            has_ended: false,
+        }
+    }
+
+    pub fn run(mut self) {
+        loop {
+            self.state.wake_monitor.clear();
+            if let Some(error) = self.admit().err().or_else(|| self.state.check().err()) {
+                self.health.fail(error);
+            }
+            if let Some(&calls) = self.state.goodbye.get() {
+                self.health.leave(calls, Instant::now());
+            }
+            self.exchange();
+            let patience = 2 * self.state.config.stall_timeout;
+            self.health.tick(Instant::now(), self.activity.as_ref().and_then(|it| it.stuck_for(patience)));
+            self.exchange();
+
+            let now = Instant::now();
+            self.closing.retain_mut(|(link, deadline)| link.wind_down() && now < *deadline);
+            if self.has_ended && self.closing.is_empty() {
+                return;
+            }
+            self.starting.take_if(|_| self.links.iter().all(|link| matches!(link.connection, Connection::Open(_))));
+
+            let links = self.links.iter().chain(self.closing.iter().map(|(link, _)| link));
+            let mut wakers: Vec<_> = self.gate.wakers().chain(links.filter_map(Link::waker)).collect();
+            wakers.push(readable(&self.state.wake_monitor));
+            let tick = (!self.has_ended).then(|| self.health.next_tick());
+            let next = self.closing.iter().map(|(_, deadline)| *deadline).chain(tick).min();
+            os::poll(&mut wakers, next.map(|next| next.saturating_duration_since(now)));
+        }
+    }
+
+    fn admit(&mut self) -> Result<()> {
+        for (purpose, socket) in self.gate.admit().or_could_not("accept a connection (raise `ulimit -n`)")? {
+            match Purpose::decode(purpose) {
+                Purpose::Health { view } => self.early.push((view, socket)),
+                Purpose::Channel { id, from } => self.state.arrivals[id as usize].deliver(from, socket),
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the state machine on all that has arrived. One message at a time, since each may replace the links.
+    fn exchange(&mut self) {
+        loop {
+            while !self.health.actions.is_empty() {
+                std::mem::take(&mut self.health.actions).into_iter().for_each(|action| self.perform(action));
+            }
+            if let Some(link) = self.links.iter_mut().find(|link| matches!(link.connection, Connection::Awaited))
+                && let Some(call) = self.early.iter().position(|(view, _)| *view == self.view)
+            {
+                link.connection = Connection::Open(Framed::new(self.early.swap_remove(call).1));
+            }
+            match self.links.iter_mut().find_map(|link| Some((link.peer, link.advance().transpose()?))) {
+                Some((peer, Ok(message))) => self.health.receive(peer, message, Instant::now()),
+                Some((peer, Err(cause))) => self.health.lose(peer, &format!("was lost: {cause}")),
+                None => return,
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        match action {
+            Action::Send(to, message) => {
+                self.links
+                    .iter_mut()
+                    .filter(|link| link.peer == to)
+                    .for_each(|link| link.unsent.push_back(message.clone()));
+            }
+            Action::Departed(goodbyes) => self.state.departed.lock().extend(goodbyes),
+            Action::Link(view, position) => self.link(view, position),
+            Action::End(error) => {
+                self.has_ended = true;
+                self.retire_links();
+                if let Some(error) = error {
+                    self.state.fail(error);
+                    self.closing.iter_mut().for_each(|(_, deadline)| *deadline = Instant::now() + LAST_WORDS);
+                }
+            }
+        }
+    }
+
+    fn link(&mut self, view: u32, position: Position) {
+        self.retire_links();
+        self.view = view;
+        let link = |peer, connection| Link { peer, connection, unsent: VecDeque::new() };
+        self.links.extend(position.parent.map(|parent| link(parent, Connection::Awaited)));
+        for (child, _) in position.children {
+            let address = self.state.roster.member(child).address;
+            match Dial::start(address.into(), &self.state.pass, Purpose::Health { view }.encode()) {
+                Ok(dial) => self.links.push(link(child, Connection::Dialing(dial.into()))),
+                Err(cause) => self.health.lose(child, &format!("cannot be reached at {address}: {cause}")),
+            }
+        }
+    }
+
+    fn retire_links(&mut self) {
+        let deadline = Instant::now() + self.state.config.peer_timeout;
+        self.closing.extend(self.links.drain(..).map(|link| (link, deadline)));
+    }
+}

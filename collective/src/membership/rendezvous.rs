@@ -1,0 +1,263 @@
+//! The service where ranks meet: it waits for a hello from each, then sends all of them the roster.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::roster::Member;
+use crate::config::{Config, Token};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::os::{self, Event, readable};
+use crate::rank::{MAX_RANKS, Rank, RankSet};
+use crate::transport::frame::Framed;
+use crate::transport::gate::Gate;
+use crate::transport::handshake::Pass;
+use crate::transport::socket::Socket;
+
+/// How long a service that is told to stop goes on sending the replies that it owes.
+const FAREWELL: Duration = Duration::from_secs(10);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub size: usize,
+    /// The lowest number that this process has not yet used for a generation.
+    pub generation: u64,
+    pub settings: Vec<(String, String)>,
+    /// How much longer this rank will wait.
+    pub patience: Duration,
+    pub member: Member,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub id: [u8; 32],
+    pub generation: u64,
+    pub members: Vec<Member>,
+}
+
+/// What rank 0 gives ranks that have no address and token from their launcher.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Invitation {
+    pub address: SocketAddr,
+    pub token: String,
+}
+
+/// The meeting place of a job, for programs that start ranks themselves. It serves until it is dropped.
+///
+/// ```
+/// use sirtaki::{Communicator, Config, Op, Rendezvous};
+///
+/// let rendezvous = Rendezvous::bind(([127, 0, 0, 1], 0).into(), 3)?;
+/// std::thread::scope(|scope| {
+///     for rank in 0..3 {
+///         let config = rendezvous.configure(rank, Config::default());
+///         scope.spawn(move || {
+///             let mut values = [rank as i32];
+///             Communicator::new(config).unwrap().allreduce(&mut values, Op::Sum).unwrap();
+///             assert_eq!(values, [3]);
+///         });
+///     }
+/// });
+/// # sirtaki::Result::Ok(())
+/// ```
+#[derive(Debug)]
+pub struct Rendezvous {
+    address: SocketAddr,
+    size: usize,
+    token: Token,
+    control: Arc<Control>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+struct Control {
+    exited: Mutex<RankSet>,
+    stop: AtomicBool,
+    changed: Event,
+}
+
+impl Rendezvous {
+    /// Listens at `address` for a job of `size` ranks, with a new token. Port 0 takes any free port.
+    pub fn bind(address: SocketAddr, size: usize) -> Result<Self> {
+        if !(1..=MAX_RANKS).contains(&size) {
+            return Err(Error::misuse(format!("a job has from 1 to {MAX_RANKS} ranks, not {size}")));
+        }
+        let listener = Socket::listen(&address.into()).or_could_not(format_args!("listen at {address}"))?;
+        Self::serve(listener, None, size, Token::generate()?)
+    }
+
+    /// Callers of the same user on `inviter`, a Unix socket, get an [`Invitation`].
+    pub(super) fn serve(listener: Socket, inviter: Option<Socket>, size: usize, token: Token) -> Result<Self> {
+        let address = listener.address().or_could_not("find the rendezvous address")?;
+        let control = Arc::new(Control { exited: Mutex::default(), stop: false.into(), changed: Event::new()? });
+        let service = Service {
+            gate: Gate::new(listener, Pass::for_rendezvous(&token)),
+            inviter: inviter.map(|socket| (socket, Invitation { address, token: token.expose().to_owned() })),
+            size,
+            control: control.clone(),
+            silent: Vec::new(),
+            waiting: Vec::new(),
+            answered: Vec::new(),
+        };
+        let thread = Some(os::spawn("sirtaki-rendezvous", move || service.run())?);
+        Ok(Self { address, size, token, control, thread })
+    }
+
+    /// Where the service listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The environment variables that make a process rank `rank` of this job. One of them is the secret token.
+    pub fn variables(&self, rank: usize) -> Vec<(&'static str, String)> {
+        vec![
+            ("SIRTAKI_RANK", rank.to_string()),
+            ("SIRTAKI_SIZE", self.size.to_string()),
+            ("SIRTAKI_RENDEZVOUS", self.address.to_string()),
+            ("SIRTAKI_RENDEZVOUS_HOSTED", "1".to_owned()),
+            ("SIRTAKI_TOKEN", self.token.expose().to_owned()),
+        ]
+    }
+
+    /// What [`variables`](Self::variables) does, for a rank that is a thread of this process.
+    pub fn configure(&self, rank: usize, config: Config) -> Config {
+        let (rendezvous, token) = (Some(self.address.to_string()), Some(self.token.clone()));
+        Config { rank: Some(rank), size: Some(self.size), rendezvous, rendezvous_hosted: true, token, ..config }
+    }
+
+    /// Says that the process of `rank` has ended, so that no other waits for it to arrive.
+    pub fn report_exit(&self, rank: usize) {
+        self.control.exited.lock().add(&RankSet::one(Rank::new(rank.min(self.size))));
+        self.control.changed.set();
+    }
+}
+
+impl Drop for Rendezvous {
+    fn drop(&mut self) {
+        self.control.stop.store(true, SeqCst);
+        self.control.changed.set();
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Guest {
+    link: Framed,
+    hello: Hello,
+    deadline: Instant,
+}
+
+struct Service {
+    gate: Gate,
+    inviter: Option<(Socket, Invitation)>,
+    size: usize,
+    control: Arc<Control>,
+    /// Connections move through these three lists in order. The service then starts on the next generation.
+    silent: Vec<Framed>,
+    waiting: Vec<Guest>,
+    answered: Vec<Framed>,
+}
+
+impl Service {
+    fn run(mut self) {
+        while !self.control.stop.load(SeqCst) {
+            let links = self.silent.iter().chain(self.waiting.iter().map(|guest| &guest.link)).chain(&self.answered);
+            let mut wakers: Vec<_> = self.gate.wakers().chain(links.map(Framed::waker)).collect();
+            wakers.extend(
+                self.inviter.iter().map(|(socket, _)| readable(socket)).chain([readable(&self.control.changed)]),
+            );
+            let deadline = self.waiting.iter().map(|guest| guest.deadline).min();
+            os::poll(&mut wakers, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
+            self.control.changed.clear();
+
+            if let Some(reply) = self.receive().and_then(|()| self.decide()).transpose() {
+                for Guest { mut link, .. } in self.waiting.drain(..) {
+                    link.send(&reply);
+                    self.answered.push(link);
+                }
+            }
+            self.answered.retain_mut(|link| !link.flush());
+        }
+        let deadline = Instant::now() + FAREWELL;
+        while !self.answered.is_empty() && Instant::now() < deadline {
+            os::poll(&mut self.answered.iter().map(Framed::waker).collect::<Vec<_>>(), Some(FAREWELL / 10));
+            self.answered.retain_mut(|link| !link.flush());
+        }
+    }
+
+    fn receive(&mut self) -> Result<()> {
+        while let Some((inviter, invitation)) = &self.inviter
+            && let Ok(caller) = inviter.accept()
+        {
+            if caller.peer_is_same_user() {
+                Framed::new(caller).send(invitation);
+            }
+        }
+        let admitted = self.gate.admit().or_could_not("accept another rank (raise `ulimit -n`)")?;
+        self.silent.extend(admitted.into_iter().map(|(_, socket)| Framed::new(socket)));
+        for mut link in std::mem::take(&mut self.silent) {
+            match link.recv::<Hello>() {
+                Ok(Some(hello)) => self.waiting.push(Guest { link, deadline: Instant::now() + hello.patience, hello }),
+                Ok(None) => self.silent.push(link),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The roster if everyone is here, or the reason why there will be none.
+    fn decide(&mut self) -> Result<Option<Welcome>> {
+        self.waiting.sort_by_key(|guest| guest.hello.member.origin);
+        for Guest { link, hello: Hello { size, member, .. }, .. } in &mut self.waiting {
+            if *size != self.size || member.origin.index() >= self.size {
+                let problem = format!("{} expects {size} ranks, but the job has {}", member.describe(), self.size);
+                return Err(Error::config(problem));
+            } else if link.recv::<()>().is_err() {
+                let problem = format!("{} died while the job was starting", member.describe());
+                return Err(Error::new(ErrorKind::PeerLost, problem).blaming(member.origin));
+            }
+        }
+        let members = || self.waiting.iter().map(|guest| &guest.hello.member);
+        if let Some((one, other)) = members().zip(members().skip(1)).find(|(one, other)| one.origin == other.origin) {
+            return Err(Error::config(format!(
+                "two processes have one rank: {} and {}",
+                one.describe(),
+                other.describe()
+            )));
+        }
+        let missing = RankSet::all(self.size).without(&members().map(|member| member.origin).collect());
+        if let Some(rank) = missing.intersection(&self.control.exited.lock()).first() {
+            return Err(Error::new(ErrorKind::PeerLost, format!("{rank} exited without joining the job")).blaming(rank));
+        } else if missing.is_empty() {
+            return self.welcome().map(Some);
+        } else if self.waiting.iter().any(|guest| guest.deadline <= Instant::now()) {
+            let advice = "raise SIRTAKI_START_TIMEOUT if it only takes long to start";
+            return Err(Error::startup(format!("{missing} did not join the job in time; {advice}")));
+        }
+        Ok(None)
+    }
+
+    fn welcome(&self) -> Result<Welcome> {
+        let first = &self.waiting[0].hello;
+        for Guest { hello, .. } in &self.waiting {
+            if let Some(((name, one), (_, other))) = first.settings.iter().zip(&hello.settings).find(|(a, b)| a != b) {
+                let (first, second) = (first.member.describe(), hello.member.describe());
+                return Err(Error::config(format!("{name} differs: {one} on {first}, {other} on {second}")));
+            }
+        }
+        // A rank that came over loopback does not know how others reach this machine, but those others have shown it.
+        let reached_at = self.waiting.iter().map(|guest| guest.link.socket.address()).collect::<io::Result<Vec<_>>>();
+        let mut reached_at = reached_at.or_could_not("find the rendezvous address")?.into_iter().map(|it| it.ip());
+        let here = reached_at.find(|ip| !ip.is_loopback()).unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        let mut members: Vec<_> = self.waiting.iter().map(|guest| guest.hello.member.clone()).collect();
+        members.iter_mut().filter(|it| it.address.ip().is_unspecified()).for_each(|it| it.address.set_ip(here));
+
+        let generation = self.waiting.iter().map(|guest| guest.hello.generation).max().unwrap_or(0);
+        Ok(Welcome { id: os::random().or_could_not("make a job id")?, generation, members })
+    }
+}

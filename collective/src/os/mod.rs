@@ -1,0 +1,78 @@
+//! What Sirtaki needs of the operating system beyond `std`.
+
+pub(crate) mod exit;
+pub(crate) mod fork;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+
+use crate::error::{Context, Result};
+
+pub(crate) fn random() -> io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(work).or_could_not(format_args!("start the thread {name}"))
+}
+
+/// Sleeps until one of `fds` is ready, `timeout` has passed, or a signal arrives. Callers recheck what they wait for.
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    // Only a signal or a passing lack of memory can fail this call, and each is just an early return.
+    _ = rustix::event::poll(fds, timeout.as_ref());
+}
+
+pub(crate) fn readable(fd: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(fd, PollFlags::IN)
+}
+
+/// A flag that wakes [`poll`], in this process or in any that is given its descriptor.
+#[derive(Debug)]
+pub(crate) struct Event(OwnedFd);
+
+impl Event {
+    pub fn new() -> Result<Self> {
+        rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map(Self)
+            .or_could_not("make an event")
+    }
+
+    pub fn set(&self) {
+        // Fails only if the event is set already.
+        _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn clear(&self) {
+        // Fails only if the event is clear already.
+        _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl From<OwnedFd> for Event {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Event {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The process at the other end of an inherited Unix socket.
+#[allow(unsafe_code)]
+pub(crate) fn peer_process(fd: i32) -> Option<i32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut bytes = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: both pointers are valid for the stated size. A descriptor that is closed or no socket is an error code.
+    let code = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut bytes) };
+    (code == 0 && peer.pid != 0).then_some(peer.pid)
+}

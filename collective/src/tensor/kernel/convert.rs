@@ -1,0 +1,202 @@
+//! Moves elements between their own type and the type in which they are reduced, scaling them on the way.
+
+use std::marker::PhantomData;
+
+use bytemuck::{bytes_of, pod_read_unaligned};
+use half::{bf16, f16};
+
+use super::Reducer;
+use super::isa::{Isa, Kernel, Level};
+use super::lane::{Lane, Number, map};
+use crate::tensor::{Compression, DType, Op, Reduction};
+
+/// Runs `$body` with `$name` standing for the Rust type of an integer (or bool) `$dtype`.
+macro_rules! with_integer {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        with_integer!($dtype, $name => $body; Bool u8, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64)
+    };
+    ($dtype:expr, $name:ident => $body:expr; $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $(DType::$variant => { type $name = $type; $body })*
+            other => unreachable!("{other} is no integer type"),
+        }
+    };
+}
+
+macro_rules! with_float {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        with_float!($dtype, $name => $body; F16 f16, BF16 bf16, F32 f32, F64 f64)
+    };
+    ($dtype:expr, $name:ident => $body:expr; $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $(DType::$variant => { type $name = $type; $body })*
+            other => unreachable!("{other} is no float type"),
+        }
+    };
+}
+
+/// The form in which a tensor's elements travel and are reduced.
+///
+/// Integers that are averaged travel as `i64`, and 64-bit ones as two, the high and the low half, so that no sum
+/// overflows and the division is exact.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wire {
+    dtype: DType,
+    reduction: Reduction,
+    /// What to do with the travelling elements.
+    pub reducer: Reducer,
+    /// The size of one element as it travels.
+    pub element_bytes: usize,
+}
+
+impl Wire {
+    #[inline]
+    pub fn new(dtype: DType, reduction: Reduction, ranks: usize) -> Self {
+        let (wire, op, words) = match (dtype, reduction.compression) {
+            (DType::F32 | DType::F64, Compression::F16) => (DType::F16, reduction.op, 1),
+            (DType::F32 | DType::F64, Compression::BF16) => (DType::BF16, reduction.op, 1),
+            _ if reduction.op == Op::Average && !dtype.is_float() => (DType::I64, Op::Sum, dtype.bytes().div_ceil(4)),
+            _ => (dtype, reduction.op, 1),
+        };
+        Self { dtype, reduction, reducer: Reducer::new(wire, op, ranks), element_bytes: words * wire.bytes() }
+    }
+
+    /// The size of one element in the tensor.
+    pub fn tensor_bytes(&self) -> usize {
+        self.dtype.bytes()
+    }
+
+    /// Whether elements travel as they are, so that they can be reduced where they lie.
+    #[inline]
+    pub fn is_direct(&self) -> bool {
+        self.element_bytes == self.dtype.bytes() && !self.reduction.is_scaled()
+    }
+
+    /// Prescales `tensor` into `wire`.
+    pub fn encode(&self, tensor: &[u8], wire: &mut [u8]) {
+        let scale = self.reduction.prescale;
+        if self.is_direct() {
+            wire.copy_from_slice(tensor);
+        } else if self.dtype.is_float() {
+            convert_floats_with(self.reducer.level, (self.dtype, tensor), (self.reducer.dtype, wire), scale);
+        } else {
+            with_integer!(self.dtype, T => {
+                for (from, to) in tensor.chunks_exact(size_of::<T>()).zip(wire.chunks_exact_mut(self.element_bytes)) {
+                    let value = scale_integer(pod_read_unaligned::<T>(from), scale);
+                    let wide = i128::from(value);
+                    match to.len() / size_of::<i64>() {
+                        _ if self.reduction.op != Op::Average => to.copy_from_slice(bytes_of(&value)),
+                        1 => to.copy_from_slice(bytes_of(&(wide as i64))),
+                        _ => to.copy_from_slice(bytes_of(&[(wide >> 32) as i64, i64::from(wide as u32)])),
+                    }
+                }
+            });
+        }
+    }
+
+    /// Postscales the reduced `wire` into `tensor`.
+    pub fn decode(&self, wire: &[u8], tensor: &mut [u8]) {
+        let scale = self.reduction.postscale;
+        if self.is_direct() {
+            tensor.copy_from_slice(wire);
+        } else if self.dtype.is_float() {
+            convert_floats_with(self.reducer.level, (self.reducer.dtype, wire), (self.dtype, tensor), scale);
+        } else {
+            let ranks = self.reducer.ranks as i64;
+            with_integer!(self.dtype, T => {
+                for (from, to) in wire.chunks_exact(self.element_bytes).zip(tensor.chunks_exact_mut(size_of::<T>())) {
+                    let value = match from.len() / size_of::<i64>() {
+                        _ if self.reduction.op != Op::Average => pod_read_unaligned::<T>(from),
+                        1 => (pod_read_unaligned::<i64>(from) / ranks) as T,
+                        _ => {
+                            let [high, low] = pod_read_unaligned::<[i64; 2]>(from).map(i128::from);
+                            (((high << 32) + low) / i128::from(ranks)) as T
+                        }
+                    };
+                    to.copy_from_slice(bytes_of(&scale_integer(value, scale)));
+                }
+            });
+        }
+    }
+
+    /// Fills `wire` with the value that leaves the other ranks' result as it is.
+    pub fn fill_with_identity(&self, wire: &mut [u8]) {
+        let Reducer { dtype, op, level, .. } = self.reducer;
+        let identity = match op {
+            Op::Sum | Op::Average => 0.0,
+            Op::Product => 1.0,
+            Op::Min if self.dtype == DType::Bool => 1.0,
+            Op::Min => f64::INFINITY,
+            Op::Max => f64::NEG_INFINITY,
+        };
+        let element = &mut [0; 8][..dtype.bytes()];
+        if dtype.is_float() {
+            convert_floats_with(level, (DType::F64, bytes_of(&identity)), (dtype, element), 1.0);
+        } else {
+            with_integer!(dtype, T => element.copy_from_slice(bytes_of(&T::from_f64(identity))));
+        }
+        wire.chunks_exact_mut(element.len()).for_each(|to| to.copy_from_slice(element));
+    }
+}
+
+/// Rounds toward zero and saturates. A factor of one keeps the bits that an `f64` would lose.
+fn scale_integer<T: Number>(value: T, scale: f64) -> T {
+    if scale == 1.0 { value } else { T::from_f64(value.to_f64() * scale) }
+}
+
+/// Scales floats and converts them, for a back end that cannot reduce them in their own type.
+#[cfg(feature = "mpi")]
+pub(crate) fn convert_floats(from: (DType, &[u8]), to: (DType, &mut [u8]), scale: f64) {
+    convert_floats_with(Level::best(), from, to, scale);
+}
+
+pub(super) fn convert_floats_with(
+    level: Level,
+    (from_type, from): (DType, &[u8]),
+    (to_type, to): (DType, &mut [u8]),
+    scale: f64,
+) {
+    assert_eq!(from.len() / from_type.bytes(), to.len() / to_type.bytes());
+    with_float!(from_type, From => with_float!(to_type, To => {
+        level.run(Convert::<From, To> { from, to, scale, types: PhantomData })
+    }));
+}
+
+struct Convert<'a, From, To> {
+    from: &'a [u8],
+    to: &'a mut [u8],
+    scale: f64,
+    types: PhantomData<(From, To)>,
+}
+
+impl<From: Lane, To: Lane> Kernel for Convert<'_, From, To> {
+    #[inline(always)]
+    fn run(mut self, isa: impl Isa) {
+        let done = self.blocks::<32>(isa, 0);
+        self.blocks::<1>(isa, done);
+    }
+}
+
+impl<From: Lane, To: Lane> Convert<'_, From, To> {
+    /// Handles as many blocks of `N` elements as fit after `at`, and returns where they end.
+    #[inline(always)]
+    fn blocks<const N: usize>(&mut self, isa: impl Isa, at: usize) -> usize {
+        let from = self.from[at * size_of::<From>()..].chunks_exact(size_of::<[From; N]>());
+        let to = self.to[at * size_of::<To>()..].chunks_exact_mut(size_of::<[To; N]>());
+        let end = at + N * from.len();
+        let (from_scale, to_scale) = (From::Number::from_f64(self.scale), To::Number::from_f64(self.scale));
+        for (from, to) in from.zip(to) {
+            // SAFETY: the chunk is as long as the array, and any bytes are a valid `From`.
+            let values = From::widen(isa, unsafe { from.as_ptr().cast::<[From; N]>().read_unaligned() });
+            // The multiplication is done in the wider of the two types.
+            let values = if size_of::<From>() >= size_of::<To>() {
+                map(values, |value| To::Number::from_f64(value.mul(from_scale).to_f64()))
+            } else {
+                map(values, |value| To::Number::from_f64(value.to_f64()).mul(to_scale))
+            };
+            // SAFETY: the chunk is as long as the array.
+            unsafe { to.as_mut_ptr().cast::<[To; N]>().write_unaligned(To::narrow(isa, values)) };
+        }
+        end
+    }
+}

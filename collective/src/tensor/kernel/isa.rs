@@ -1,0 +1,145 @@
+//! The instruction sets, and the choice among them.
+
+use std::sync::LazyLock;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+/// What the compiler cannot vectorize by itself.
+pub(super) trait Isa: Copy {
+    fn widen<const N: usize>(self, values: [f16; N]) -> [f32; N];
+    fn narrow<const N: usize>(self, values: [f32; N]) -> [f16; N];
+}
+
+/// A loop to compile once for each instruction set. `run` and all that it calls must be `#[inline(always)]`.
+pub(super) trait Kernel {
+    fn run(self, isa: impl Isa);
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Level {
+    Baseline(Baseline),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(x86::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(x86::Avx512),
+}
+
+impl Level {
+    /// From the slowest to the fastest.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let levels = [Self::Baseline(Baseline)].into_iter();
+        #[cfg(target_arch = "x86_64")]
+        let levels = levels.chain(x86::Avx2::detect().map(Self::Avx2)).chain(x86::Avx512::detect().map(Self::Avx512));
+        levels
+    }
+
+    #[inline]
+    pub fn best() -> Self {
+        static BEST: LazyLock<Level> = LazyLock::new(|| Level::available().last().unwrap_or(Level::Baseline(Baseline)));
+        *BEST
+    }
+
+    #[inline]
+    pub fn run(self, kernel: impl Kernel) {
+        match self {
+            Self::Baseline(isa) => isa.enter(kernel),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `isa` exists only if the processor has its features.
+            Self::Avx2(isa) => unsafe { isa.enter(kernel) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            Self::Avx512(isa) => unsafe { isa.enter(kernel) },
+        }
+    }
+}
+
+/// What every processor of the target has: NEON on AArch64, SSE2 on x86-64.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Baseline;
+
+impl Baseline {
+    #[inline(never)]
+    fn enter(self, kernel: impl Kernel) {
+        kernel.run(self);
+    }
+}
+
+impl Isa for Baseline {
+    #[inline(always)]
+    fn widen<const N: usize>(self, values: [f16; N]) -> [f32; N] {
+        let mut wide = [0.0; N];
+        values.convert_to_f32_slice(&mut wide);
+        wide
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(self, values: [f32; N]) -> [f16; N] {
+        let mut narrow = [f16::ZERO; N];
+        narrow.convert_from_f32_slice(&values);
+        narrow
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+
+    use super::*;
+
+    macro_rules! level {
+        ($name:ident, [$($feature:tt),*], $lanes:literal lanes by $widen:ident and $narrow:ident, else $smaller:expr) => {
+            /// Proof that the processor has these features.
+            #[derive(Clone, Copy, Debug)]
+            pub struct $name(());
+
+            impl $name {
+                pub fn detect() -> Option<Self> {
+                    ($(is_x86_feature_detected!($feature))&&*).then_some(Self(()))
+                }
+
+                $(#[target_feature(enable = $feature)])*
+                pub(super) fn enter(self, kernel: impl Kernel) {
+                    kernel.run(self);
+                }
+            }
+
+            impl Isa for $name {
+                #[inline(always)]
+                fn widen<const N: usize>(self, values: [f16; N]) -> [f32; N] {
+                    if !N.is_multiple_of($lanes) {
+                        return $smaller.widen(values);
+                    }
+                    let mut wide = [0.0; N];
+                    for (wide, values) in wide.as_chunks_mut::<$lanes>().0.iter_mut().zip(values.as_chunks::<$lanes>().0) {
+                        // SAFETY: `self` proves that the instruction exists.
+                        *wide = cast(unsafe { $widen(cast(*values)) });
+                    }
+                    wide
+                }
+
+                #[inline(always)]
+                fn narrow<const N: usize>(self, values: [f32; N]) -> [f16; N] {
+                    if !N.is_multiple_of($lanes) {
+                        return $smaller.narrow(values);
+                    }
+                    let mut narrow = [f16::ZERO; N];
+                    for (narrow, values) in narrow.as_chunks_mut::<$lanes>().0.iter_mut().zip(values.as_chunks::<$lanes>().0) {
+                        // SAFETY: `self` proves that the instruction exists.
+                        *narrow = cast(unsafe { $narrow::<_MM_FROUND_TO_NEAREST_INT>(cast(*values)) });
+                    }
+                    narrow
+                }
+            }
+        };
+    }
+
+    level!(Avx2, ["avx2", "f16c"], 8 lanes by _mm256_cvtph_ps and _mm256_cvtps_ph, else Baseline);
+    level!(
+        Avx512, ["avx2", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+        16 lanes by _mm512_cvtph_ps and _mm512_cvtps_ph, else Avx2(())
+    );
+}

@@ -1,0 +1,124 @@
+//! The arithmetic of each element type.
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+use super::isa::Isa;
+
+/// A type that arithmetic is done in.
+pub(super) trait Number: Pod {
+    fn add(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    fn min(self, other: Self) -> Self;
+    fn max(self, other: Self) -> Self;
+    fn from_f64(value: f64) -> Self;
+    fn to_f64(self) -> f64;
+}
+
+/// A type that elements are stored in.
+pub(super) trait Lane: Pod {
+    type Number: Number;
+
+    /// Whether `Number` has more bits.
+    const NARROW: bool = size_of::<Self>() < size_of::<Self::Number>();
+
+    fn widen<const N: usize>(isa: impl Isa, values: [Self; N]) -> [Self::Number; N];
+    fn narrow<const N: usize>(isa: impl Isa, values: [Self::Number; N]) -> [Self; N];
+}
+
+/// `values.map(f)`, which is not reliably inlined into a function that enables an instruction set.
+#[inline(always)]
+pub(super) fn map<A: Copy, B: Zeroable + Copy, const N: usize>(values: [A; N], f: impl Fn(A) -> B) -> [B; N] {
+    let mut result = [B::zeroed(); N];
+    for i in 0..N {
+        result[i] = f(values[i]);
+    }
+    result
+}
+
+macro_rules! numbers {
+    ($($type:ty),* => |$a:ident, $b:ident| $operations:tt) => {$(
+        impl Number for $type {
+            numbers!(@methods $a $b $operations);
+
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+
+            #[inline(always)]
+            fn to_f64(self) -> f64 {
+                self as f64
+            }
+        }
+
+        impl Lane for $type {
+            type Number = Self;
+
+            #[inline(always)]
+            fn widen<const N: usize>(_: impl Isa, values: [Self; N]) -> [Self; N] {
+                values
+            }
+
+            #[inline(always)]
+            fn narrow<const N: usize>(_: impl Isa, values: [Self; N]) -> [Self; N] {
+                values
+            }
+        }
+    )*};
+    (@methods $a:ident $b:ident { $($name:ident: $result:expr,)* }) => {$(
+        #[inline(always)]
+        fn $name(self, $b: Self) -> Self {
+            let $a = self;
+            $result
+        }
+    )*};
+}
+
+numbers!(u8, i8, u16, i16, u32, i32, u64, i64 => |a, b| {
+    add: a.wrapping_add(b),
+    mul: a.wrapping_mul(b),
+    min: Ord::min(a, b),
+    max: Ord::max(a, b),
+});
+
+numbers!(f32, f64 => |a, b| {
+    add: a + b,
+    mul: a * b,
+    min: if (a < b) | a.is_nan() { a } else { b },
+    max: if (a > b) | a.is_nan() { a } else { b },
+});
+
+impl Lane for f16 {
+    type Number = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, values: [Self; N]) -> [f32; N] {
+        isa.widen(values)
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(isa: impl Isa, values: [f32; N]) -> [Self; N] {
+        isa.narrow(values)
+    }
+}
+
+/// Written without branches, unlike the conversions of `half`, so that they become vector code.
+impl Lane for bf16 {
+    type Number = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(_: impl Isa, values: [Self; N]) -> [f32; N] {
+        map(values, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(_: impl Isa, values: [f32; N]) -> [Self; N] {
+        map(values, |value| {
+            let bits = value.to_bits();
+            let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+            let quiet_nan = bits | 0x0040_0000;
+            bf16::from_bits((if value.is_nan() { quiet_nan } else { to_nearest_even } >> 16) as u16)
+        })
+    }
+}

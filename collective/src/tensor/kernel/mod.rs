@@ -1,0 +1,16 @@
+//! The loops that touch every element, compiled for each instruction set and chosen at run time.
+//!
+//! Every instruction set does the same operations in the same order, so hosts with different processors agree.
+#![allow(unsafe_code)]
+
+mod convert;
+mod fold;
+mod isa;
+mod lane;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use convert::Wire;
+#[cfg(feature = "mpi")]
+pub(crate) use convert::convert_floats;
+pub(crate) use fold::{Operand, Reducer};

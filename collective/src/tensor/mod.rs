@@ -1,0 +1,17 @@
+//! Element types, buffers and reduction kernels.
+
+mod buffer;
+mod dtype;
+pub(crate) mod kernel;
+mod op;
+mod owned;
+mod slices;
+mod view;
+
+pub use buffer::Buffer;
+pub use dtype::{DType, Element};
+pub use op::{Compression, Op, Reduction};
+pub use owned::{Received, Tensor};
+pub(crate) use slices::Slices;
+pub(crate) use view::Shape;
+pub use view::{Device, Layout, Place, View, ViewMut};

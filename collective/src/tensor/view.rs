@@ -1,0 +1,249 @@
+//! Borrowed tensors whose type, shape and place are known at run time.
+#![allow(unsafe_code)]
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Buffer, DType, Element};
+use crate::error::{Error, ErrorKind, Result};
+
+pub(crate) type Shape = SmallVec<[usize; 4]>;
+
+const MAX_DIMENSIONS: usize = 64;
+
+/// Where a tensor's elements are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// In this process's ordinary memory.
+    Host,
+    /// In a device's memory.
+    Device(Device),
+}
+
+/// A CUDA device, and the stream on which a tensor there is produced and consumed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Device {
+    /// The device's number.
+    pub ordinal: usize,
+    /// The address of a `CUstream`.
+    pub stream: usize,
+}
+
+impl Device {
+    /// A stream of a CUDA device.
+    pub fn cuda(ordinal: usize, stream: usize) -> Self {
+        Self { ordinal, stream }
+    }
+}
+
+/// All that there is to know about a dense, row-major tensor but its contents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    dtype: DType,
+    shape: Shape,
+    place: Place,
+}
+
+impl Layout {
+    #[inline]
+    fn flat(dtype: DType, len: usize, place: Place) -> Self {
+        Self { dtype, shape: smallvec![len], place }
+    }
+
+    fn of_bytes(dtype: DType, bytes: &[u8]) -> Result<Self> {
+        if !bytes.len().is_multiple_of(dtype.bytes()) {
+            return Err(Error::misuse(format!("{} bytes are not a whole number of {dtype} elements", bytes.len())));
+        }
+        if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
+            return Err(Error::misuse("the bytes of a bool tensor must be 0 or 1"));
+        }
+        Ok(Self::flat(dtype, bytes.len() / dtype.bytes(), Place::Host))
+    }
+
+    fn reshaped(self, shape: &[usize]) -> Result<Self> {
+        if element_count(shape)? != self.len() {
+            return Err(Error::misuse(format!("the shape {shape:?} does not hold {} elements", self.len())));
+        }
+        Ok(Self { shape: Shape::from_slice(shape), ..self })
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The extent of each dimension. A scalar has none.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Where the elements are.
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub(crate) fn require_host(&self) -> Result<()> {
+        match self.place {
+            Place::Host => Ok(()),
+            Place::Device(Device { ordinal, .. }) => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the tensor is on CUDA device {ordinal}, and this build handles host memory only"),
+            )),
+        }
+    }
+}
+
+/// The number of elements in `shape`. Any product of its extents is then known to fit, in bytes too.
+pub(super) fn element_count(shape: &[usize]) -> Result<usize> {
+    if shape.len() > MAX_DIMENSIONS {
+        return Err(Error::misuse(format!("a shape has at most {MAX_DIMENSIONS} dimensions, not {}", shape.len())));
+    }
+    match shape.iter().try_fold(size_of::<u128>(), |bytes, &extent| bytes.checked_mul(extent.max(1))) {
+        Some(_) => Ok(shape.iter().product()),
+        None => Err(Error::misuse(format!("the shape {shape:?} is too large"))),
+    }
+}
+
+/// A tensor borrowed for reading.
+#[derive(Clone, Debug)]
+pub struct View<'a> {
+    layout: Layout,
+    address: usize,
+    /// Empty for a tensor on a device.
+    host: &'a [u8],
+}
+
+/// A tensor borrowed for writing.
+#[derive(Debug)]
+pub struct ViewMut<'a> {
+    layout: Layout,
+    address: usize,
+    /// Empty for a tensor on a device. If the type is `Bool`, only 0 and 1 may be written.
+    host: &'a mut [u8],
+}
+
+macro_rules! view_methods {
+    ($view:ident, $bytes:ty) => {
+        impl<'a> $view<'a> {
+            /// A one-dimensional view of elements in native byte order. They need no alignment.
+            pub fn from_bytes(dtype: DType, bytes: $bytes) -> Result<Self> {
+                Ok(Self { layout: Layout::of_bytes(dtype, bytes)?, address: bytes.as_ptr().addr(), host: bytes })
+            }
+
+            /// A one-dimensional view of `len` elements in a device's memory.
+            ///
+            /// # Safety
+            ///
+            /// For the lifetime `'a`, `address` must point to that many elements on `device`, which are used as the
+            /// rules for a borrowed slice allow, and the device's stream must exist.
+            pub unsafe fn from_device(dtype: DType, address: usize, len: usize, device: Device) -> Self {
+                Self { layout: Layout::flat(dtype, len, Place::Device(device)), address, host: Default::default() }
+            }
+
+            /// The same elements in another shape.
+            pub fn with_shape(self, shape: &[usize]) -> Result<Self> {
+                Ok(Self { layout: self.layout.reshaped(shape)?, ..self })
+            }
+
+            /// The element type, shape and place.
+            #[inline]
+            pub fn layout(&self) -> &Layout {
+                &self.layout
+            }
+
+            /// The address of the first element, in the memory of its place.
+            pub fn address(&self) -> usize {
+                self.address
+            }
+
+            #[inline]
+            pub(crate) fn into_host_bytes(self) -> Result<$bytes> {
+                self.layout.require_host()?;
+                Ok(self.host)
+            }
+        }
+    };
+}
+
+view_methods!(View, &'a [u8]);
+view_methods!(ViewMut, &'a mut [u8]);
+
+impl<'a> View<'a> {
+    /// A one-dimensional view of `values`.
+    #[inline]
+    pub fn new<T: Element>(values: &'a [T]) -> Self {
+        let layout = Layout::flat(T::DTYPE, values.len(), Place::Host);
+        Self { layout, address: values.as_ptr().addr(), host: bytemuck::cast_slice(values) }
+    }
+
+    /// The elements' bytes, if they are in host memory.
+    pub fn as_bytes(&self) -> Option<&'a [u8]> {
+        (self.layout.place == Place::Host).then_some(self.host)
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// A one-dimensional view of `values`.
+    #[inline]
+    pub fn new<T: Element>(values: &'a mut [T]) -> Self {
+        let layout = Layout::flat(T::DTYPE, values.len(), Place::Host);
+        // SAFETY: elements have no padding, and any bytes make a valid element, except for `bool`. These bytes never
+        // leave the crate, which writes to a `Bool` tensor only copies, minima and maxima of other `Bool` tensors.
+        let host = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast::<u8>(), size_of_val(values)) };
+        Self { layout, address: host.as_ptr().addr(), host }
+    }
+}
+
+impl Buffer for View<'_> {
+    fn view(&self) -> Result<View<'_>> {
+        Ok(self.clone())
+    }
+
+    fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        Err(Error::misuse("a View cannot be written to; pass a ViewMut"))
+    }
+}
+
+impl Buffer for ViewMut<'_> {
+    fn view(&self) -> Result<View<'_>> {
+        Ok(View { layout: self.layout.clone(), address: self.address, host: self.host })
+    }
+
+    fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        Ok(ViewMut { layout: self.layout.clone(), address: self.address, host: self.host })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_that_are_no_tensor_are_refused() {
+        assert!(View::from_bytes(DType::F32, &[0; 6]).unwrap_err().to_string().contains("6 bytes"));
+        assert!(View::from_bytes(DType::Bool, &[0, 2]).unwrap_err().to_string().contains("0 or 1"));
+    }
+
+    #[test]
+    fn a_shape_must_hold_the_elements() {
+        assert_eq!(View::new(&[0u8; 6]).with_shape(&[2, 3]).unwrap().layout().shape(), [2, 3]);
+        assert_eq!(View::new(&[0u8]).with_shape(&[]).unwrap().layout().len(), 1);
+        assert!(View::new(&[0u8; 6]).with_shape(&[4, 2]).is_err());
+        assert!(View::new::<u8>(&[]).with_shape(&[0, usize::MAX, 2]).is_err());
+        assert!(View::new(&[0u8]).with_shape(&[1; 65]).is_err());
+    }
+}

@@ -1,0 +1,114 @@
+//! A listener that lets in only callers who complete the handshake, and that no stranger can hold up.
+
+use std::collections::VecDeque;
+use std::io;
+
+use rustix::event::PollFd;
+
+use super::handshake::{Challenge, Pass};
+use super::socket::Socket;
+use crate::os::readable;
+
+/// How many unproven callers may wait. The oldest makes room for a new one, and a real rank then dials again.
+const MAX_UNPROVEN: usize = 128;
+
+pub(crate) struct Gate {
+    listener: Socket,
+    pass: Pass,
+    unproven: VecDeque<Challenge>,
+}
+
+impl Gate {
+    pub fn new(listener: Socket, pass: Pass) -> Self {
+        Self { listener, pass, unproven: VecDeque::new() }
+    }
+
+    pub fn wakers(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.unproven.iter().map(|challenge| &challenge.socket).chain([&self.listener]).map(readable)
+    }
+
+    /// The callers who have proved themselves since the last call, each with its purpose. It is an error only if this
+    /// process can accept no more connections.
+    pub fn admit(&mut self) -> io::Result<Vec<(u64, Socket)>> {
+        let mut admitted = Vec::new();
+        for mut challenge in std::mem::take(&mut self.unproven) {
+            match challenge.advance(&self.pass) {
+                Ok(Some(purpose)) => admitted.push((purpose, challenge.socket)),
+                Ok(None) => self.unproven.push_back(challenge),
+                Err(error) => tracing::debug!(%error, "refused a connection"),
+            }
+        }
+        // Taking few at a time gives each caller some rounds to answer in, however fast others arrive.
+        for _ in 0..MAX_UNPROVEN / 8 {
+            match self.listener.accept() {
+                Ok(socket) => self.unproven.extend(Challenge::start(socket, &self.pass).ok()),
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    self.unproven.pop_front().ok_or(error)?;
+                }
+                Err(_) => break,
+            }
+            if self.unproven.len() > MAX_UNPROVEN {
+                self.unproven.pop_front();
+            }
+        }
+        Ok(admitted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{SocketAddr, TcpStream};
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::config::Token;
+    use crate::transport::handshake::Dial;
+
+    fn pass(token: &str, generation: u64, settings: &str) -> Pass {
+        Pass::for_job(&Token::new(token), &[7; 32], generation, settings.as_bytes())
+    }
+
+    fn gate() -> (Gate, SocketAddr) {
+        let listener = Socket::listen(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        let address = listener.address().unwrap();
+        (Gate::new(listener, pass("right", 1, "a")), address)
+    }
+
+    /// The caller's outcome, and the purposes that the gate admitted.
+    fn call(gate: &mut Gate, address: SocketAddr, pass: &Pass) -> (Result<(), String>, Vec<u64>) {
+        let (mut dial, mut admitted) = (Dial::start(address.into(), pass, 42).unwrap(), Vec::new());
+        let deadline = Instant::now() + Duration::from_secs(20);
+        loop {
+            assert!(Instant::now() < deadline);
+            admitted.extend(gate.admit().unwrap().iter().map(|(purpose, _)| *purpose));
+            match dial.advance() {
+                Ok(false) => {}
+                result => return (result.map(drop).map_err(|error| error.to_string()), admitted),
+            }
+        }
+    }
+
+    #[test]
+    fn each_difference_is_refused_and_named() {
+        let (mut gate, address) = gate();
+        for (pass, cause) in [
+            (pass("wrong", 1, "a"), "tokens"),
+            (pass("right", 2, "a"), "generation"),
+            (pass("right", 1, "b"), "settings"),
+        ] {
+            let (outcome, admitted) = call(&mut gate, address, &pass);
+            assert!(outcome.unwrap_err().contains(cause) && admitted.is_empty());
+        }
+        assert_eq!(call(&mut gate, address, &pass("right", 1, "a")), (Ok(()), vec![42]));
+    }
+
+    #[test]
+    fn silent_and_babbling_strangers_keep_nobody_out() {
+        let (mut gate, address) = gate();
+        let strangers: Vec<_> = (0..MAX_UNPROVEN + 20).map(|_| TcpStream::connect(address).unwrap()).collect();
+        strangers.iter().step_by(10).for_each(|mut stranger| stranger.write_all(&[0xff; 1000]).unwrap());
+        assert_eq!(call(&mut gate, address, &pass("right", 1, "a")), (Ok(()), vec![42]));
+        assert!(gate.unproven.len() <= MAX_UNPROVEN);
+    }
+}

@@ -1,0 +1,62 @@
+//! Bytes between two ranks. Nothing here blocks, or knows what a broken link means for the job.
+
+pub(crate) mod frame;
+pub(crate) mod gate;
+pub(crate) mod handshake;
+#[cfg(test)]
+pub(crate) mod in_process;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+pub(crate) mod shm;
+pub(crate) mod socket;
+pub(crate) mod tcp;
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+
+use rustix::event::PollFd;
+use serde::{Deserialize, Serialize};
+
+use crate::rank::Rank;
+
+/// An ordered stream of bytes to and from each peer.
+///
+/// To sleep until progress is possible: `arm`, try every send and receive once more, poll `wakers`, then `disarm`.
+pub(crate) trait Transport: Send {
+    /// Takes as many bytes as it can at once, which may be none.
+    fn send(&mut self, to: Rank, bytes: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Gives as many bytes as have arrived. The caller promises to go on until it has had `coming` bytes.
+    fn recv(&mut self, from: Rank, bytes: &mut [IoSliceMut<'_>], coming: usize) -> io::Result<usize>;
+
+    /// Moves bytes that `send` took. True once they will all arrive with no further call.
+    fn flush(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    fn arm(&mut self) {}
+
+    /// What becomes ready when a call that moved nothing since `arm` could move something. `None` if there is no
+    /// such descriptor, and the caller must look again soon.
+    fn wakers(&self) -> Option<Vec<PollFd<'_>>>;
+
+    fn disarm(&mut self) {}
+}
+
+/// Where a rank receives over MPI. Builds without MPI know this type too, so that all builds share one protocol.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct MpiEndpoint {
+    rank: i32,
+    tag: i32,
+}
+
+/// Copies `pieces` until they or `target` end, and returns the count.
+#[inline]
+fn gather(pieces: &[IoSlice<'_>], mut target: &mut [u8]) -> usize {
+    target.write_vectored(pieces).expect("writing to a slice cannot fail")
+}
+
+/// The inverse of [`gather`].
+#[inline]
+fn scatter(mut source: &[u8], pieces: &mut [IoSliceMut<'_>]) -> usize {
+    source.read_vectored(pieces).expect("reading from a slice cannot fail")
+}

@@ -1,0 +1,68 @@
+//! The process group that holds a job's ranks and all that they start.
+//!
+//! Its leader is a guard, a second copy of this program that waits for a pipe from the launcher to close and then kills
+//! the group. The kernel closes that pipe however the launcher ends, so even `kill -9` leaves no orphans.
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_current_process_group, kill_process_group};
+
+pub const GUARD_COMMAND: &str = "guard-process-group";
+
+/// The signals that end a job, and those that are only passed on.
+pub const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+pub const PASSING: [Signal; 4] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT];
+
+/// Dropping it kills whatever is left in the group.
+pub struct Group {
+    /// Not waited for until the end, so that the group's id cannot be given to another process.
+    guard: Child,
+}
+
+impl Group {
+    pub fn new() -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(GUARD_COMMAND).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut guard = command.spawn().context("could not start the guard process")?;
+        guard
+            .stdout
+            .take()
+            .context("no pipe from the guard")?
+            .read_exact(&mut [0])
+            .context("the guard process did not start")?;
+        Ok(Self { guard })
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
+        command.process_group(self.guard.id().cast_signed()).spawn()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        // Fails only if nothing in the group is alive.
+        _ = kill_process_group(Pid::from_child(&self.guard), signal);
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        _ = self.guard.wait();
+    }
+}
+
+/// The guard's whole life.
+pub fn guard() -> Result<ExitCode> {
+    anyhow::ensure!(rustix::process::getpgrp() == rustix::process::getpid(), "this command is for `sirtaki run` alone");
+    // Reading the terminal from this group, as a rank might try to, sends these last two to all of it.
+    for signal in ENDING.into_iter().chain(PASSING).chain([Signal::TTIN, Signal::TTOU]) {
+        signal_hook::flag::register(signal.as_raw(), Arc::default())?;
+    }
+    io::stdout().write_all(b"\n")?;
+    io::copy(&mut io::stdin(), &mut io::sink())?;
+    kill_current_process_group(Signal::KILL)?;
+    Ok(ExitCode::SUCCESS)
+}
