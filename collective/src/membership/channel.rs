@@ -258,6 +258,10 @@ impl Channel {
             self.wait.spins = 0;
         } else if waited < YIELD {
             std::thread::yield_now();
+            // A yield that takes long has let another thread run on this processor.
+            if let Some(local) = self.local.as_ref().filter(|_| self.may_spin && now.elapsed() > SPIN / 2) {
+                local.avoid_neighbours();
+            }
         } else if !self.wait.is_armed {
             self.wait.is_armed = true;
             self.transports().for_each(|transport| transport.arm());

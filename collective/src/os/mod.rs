@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::error::{Context, Result};
 
@@ -20,6 +21,17 @@ pub(crate) fn random() -> io::Result<[u8; 32]> {
 
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     std::thread::Builder::new().name(name.into()).spawn(work).or_could_not(format_args!("start the thread {name}"))
+}
+
+/// Moves this thread to another of the processors that it may run on, and leaves it free to run on all of them.
+pub(crate) fn move_thread_off(processors: impl Iterator<Item = usize>) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut rest = allowed;
+    processors.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| rest.unset(cpu));
+    if rest.count() > 0 && sched_setaffinity(None, &rest).is_ok() {
+        // Fails only if the process has been confined further meanwhile, and the kernel then keeps it within that.
+        _ = sched_setaffinity(None, &allowed);
+    }
 }
 
 /// Sleeps until one of `fds` is ready, `timeout` has passed, or a signal arrives. Callers recheck what they wait for.

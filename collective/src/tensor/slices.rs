@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::kernel::copy;
+
 /// The most pieces in one vectored read or write; the kernel takes no more.
 const MAX_PIECES: usize = 1024;
 
@@ -73,13 +75,13 @@ impl<'a> Slices<'a> {
     /// Copies `range` to the start of `target`.
     #[inline]
     pub fn read(&self, range: Range<usize>, target: &mut [u8]) {
-        self.pieces(range).for_each(|(place, piece)| target[place].copy_from_slice(piece));
+        self.pieces(range).for_each(|(place, piece)| copy(piece, &mut target[place]));
     }
 
     /// Fills `range` from the start of `source`.
     #[inline]
     pub fn write(&mut self, range: Range<usize>, source: &[u8]) {
-        self.pieces_mut(range).for_each(|(place, piece)| piece.copy_from_slice(&source[place]));
+        self.pieces_mut(range).for_each(|(place, piece)| copy(&source[place], piece));
     }
 
     /// As much of `range` as one system call can send.

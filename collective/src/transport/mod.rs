@@ -11,12 +11,13 @@ pub(crate) mod shm;
 pub(crate) mod socket;
 pub(crate) mod tcp;
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut};
 
 use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
 use crate::rank::Rank;
+use crate::tensor::kernel::copy;
 
 /// An ordered stream of bytes to and from each peer.
 ///
@@ -51,12 +52,19 @@ pub(crate) struct MpiEndpoint {
 
 /// Copies `pieces` until they or `target` end, and returns the count.
 #[inline]
-fn gather(pieces: &[IoSlice<'_>], mut target: &mut [u8]) -> usize {
-    target.write_vectored(pieces).expect("writing to a slice cannot fail")
+fn gather(pieces: &[IoSlice<'_>], target: &mut [u8]) -> usize {
+    pieces.iter().fold(0, |done, piece| done + copy_some(piece, &mut target[done..]))
 }
 
 /// The inverse of [`gather`].
 #[inline]
-fn scatter(mut source: &[u8], pieces: &mut [IoSliceMut<'_>]) -> usize {
-    source.read_vectored(pieces).expect("reading from a slice cannot fail")
+fn scatter(source: &[u8], pieces: &mut [IoSliceMut<'_>]) -> usize {
+    pieces.iter_mut().fold(0, |done, piece| done + copy_some(&source[done..], piece))
+}
+
+#[inline]
+fn copy_some(source: &[u8], target: &mut [u8]) -> usize {
+    let bytes = source.len().min(target.len());
+    copy(&source[..bytes], &mut target[..bytes]);
+    bytes
 }

@@ -122,7 +122,7 @@ fn strangers_are_refused_on_every_port_and_the_job_goes_on() {
     let mut silent = Vec::new();
     for address in ports {
         silent.push(TcpStream::connect(address).unwrap());
-        for garbage in [vec![0xff; 4096], b"GET / HTTP/1.1\r\n".repeat(10), vec![0; 112]] {
+        for garbage in [vec![0xff; 4096], b"GET / HTTP/1.1\r\n".repeat(10), vec![0; 120]] {
             let mut stranger = TcpStream::connect(address).unwrap();
             stranger.set_read_timeout(Some(threads::DEADLINE)).unwrap();
             stranger.write_all(&garbage).unwrap();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sirtaki::{Config, Rendezvous};
 
-pub const DEADLINE: Duration = Duration::from_secs(240);
+pub const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Calls `rank` on `size` threads, each with the settings that make it one rank, and returns the results by rank.
 pub fn run<T: Send + 'static>(

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod convert;
+mod copy;
 mod fold;
 mod isa;
 mod lane;
@@ -13,4 +14,5 @@ mod tests;
 pub(crate) use convert::Wire;
 #[cfg(feature = "mpi")]
 pub(crate) use convert::convert_floats;
+pub(crate) use copy::copy;
 pub(crate) use fold::{Operand, Reducer};

@@ -7,7 +7,7 @@ use rustix::event::PollFd;
 
 use super::protocol::End;
 use super::region::{Region, SharedWord};
-use crate::os::readable;
+use crate::os::{self, readable};
 use crate::rank::Rank;
 use crate::transport::{Transport, gather, scatter};
 
@@ -30,6 +30,18 @@ impl Pipes {
         let writers = (0..geometry.seats).map(|to| end(End::writer, me, to)).collect();
         let readers = (0..geometry.seats).map(|from| end(End::reader, from, me)).collect();
         Self { region, ranks, writers, readers }
+    }
+
+    /// Moves this thread off a processor that it shares with another rank, if one is free of them. Linux puts threads
+    /// that wake each other on one processor and is slow to part them, while each exchange costs a thread switch.
+    pub fn avoid_neighbours(&self) {
+        let here = rustix::thread::sched_getcpu();
+        let taken: Vec<_> = self.region.swap_processors(here).collect();
+        // Only the later of the two moves, or they would move together.
+        if taken[..self.region.seat].contains(&Some(here)) {
+            os::move_thread_off(taken.into_iter().flatten());
+            _ = self.region.swap_processors(rustix::thread::sched_getcpu());
+        }
     }
 
     fn seat(&self, rank: Rank) -> usize {

@@ -34,6 +34,10 @@ impl Geometry {
         seat * LINE_BYTES
     }
 
+    fn processor(&self, seat: usize) -> usize {
+        self.bell(seat) + LINE_BYTES / 2
+    }
+
     pub(super) fn turn_counts(&self, board: usize, seat: usize) -> usize {
         self.bell(self.seats) + (board * self.seats + seat) * LINE_BYTES
     }
@@ -67,6 +71,8 @@ pub(crate) struct Region {
     pub(super) seat: usize,
     bells: Vec<Bell<SharedWord>>,
     events: Vec<Event>,
+    /// By seat: one more than the processor on which it last waited for long.
+    processors: Vec<SharedWord>,
 }
 
 impl Region {
@@ -85,7 +91,15 @@ impl Region {
         let map = Arc::new(MmapRaw::map_raw(&File::from(fds.remove(0)))?);
         assert!(map.len() == geometry.bytes() && fds.len() == geometry.seats && seat < geometry.seats);
         let bells = (0..geometry.seats).map(|seat| Bell(SharedWord::new(&map, geometry.bell(seat)))).collect();
-        Ok(Arc::new(Self { map, geometry, seat, bells, events: fds.into_iter().map(Event::from).collect() }))
+        let processors = (0..geometry.seats).map(|seat| SharedWord::new(&map, geometry.processor(seat))).collect();
+        Ok(Arc::new(Self {
+            map,
+            geometry,
+            seat,
+            bells,
+            processors,
+            events: fds.into_iter().map(Event::from).collect(),
+        }))
     }
 
     pub(super) fn word(&self, offset: usize) -> SharedWord {
@@ -101,6 +115,12 @@ impl Region {
 
     pub(super) fn own_bell(&self) -> (&Bell<SharedWord>, &Event) {
         (&self.bells[self.seat], &self.events[self.seat])
+    }
+
+    /// Notes the processor that this rank is on, and returns the one that each seat was last seen on.
+    pub(super) fn swap_processors(&self, own: usize) -> impl Iterator<Item = Option<usize>> {
+        self.processors[self.seat].store(own as u64 + 1, Ordering::Relaxed);
+        self.processors.iter().map(|word| (word.load(Ordering::Relaxed) as usize).checked_sub(1))
     }
 
     /// Wakes those of `seats` that sleep.
