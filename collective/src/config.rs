@@ -61,7 +61,7 @@ impl Default for Config {
             transport: TransportKind::Auto,
             algorithm: Algorithm::Auto,
             deterministic: false,
-            fusion_bytes: 64 << 20,
+            fusion_bytes: 128 << 20,
             segment_bytes: 256 << 10,
             start_timeout: Duration::from_secs(300),
             peer_timeout: Duration::from_secs(30),

@@ -52,8 +52,6 @@ pub(super) fn allreduce(
             }
         }
     }
-    // Every message is known to be on its way before anyone can act on the outcome, by leaving for example.
-    channel.flush()?;
     if mine[AGREES] == 1 {
         data.write(0..data.bytes(), &mine[PAYLOAD..]);
     }

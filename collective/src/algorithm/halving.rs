@@ -31,7 +31,7 @@ pub(super) enum Role {
     Guest(Rank),
     Player {
         guest: Option<Partner>,
-        steps: SmallVec<[Partner; 8]>,
+        steps: SmallVec<[Partner; 4]>,
     },
 }
 

@@ -34,7 +34,8 @@ impl Schedules {
         if group.is_one_host() {
             host::small_allreduce(mover, group, stamp, data, reducer)
         } else {
-            doubling::allreduce(mover, &group.flat, stamp, data, reducer)
+            let agrees = doubling::allreduce(mover, &group.flat, stamp, data, reducer)?;
+            mover.channel.flush().map(|()| agrees)
         }
     }
 

@@ -25,7 +25,7 @@ pub(super) struct MpiBackend {
 impl MpiBackend {
     /// A subset has no MPI communicator, since making one is a call that blocks and cannot be abandoned.
     pub fn if_chosen(job: &Job) -> Option<Self> {
-        let comm = job.mpi.clone().filter(|comm| job.config.algorithm == Algorithm::Mpi && job.is_whole)?;
+        let comm = job.mpi.clone().filter(|_| job.config.algorithm == Algorithm::Mpi && job.is_whole)?;
         Some(Self { comm, buffers: Buffers::default(), window_bytes: WINDOW_SEGMENTS * job.config.segment_bytes })
     }
 

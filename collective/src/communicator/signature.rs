@@ -16,6 +16,9 @@ const MAX_GROUP: usize = 1 << 14;
 /// The most sides of a disagreement that a message spells out.
 const MAX_SIDES: usize = 6;
 
+/// Spells out one aspect of a signature.
+type Show = Box<dyn Fn(&Signature) -> String>;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Allreduce(Reduction),
@@ -129,7 +132,7 @@ impl Signature {
     }
 
     /// What differs first from `other`, and a way to show that about any signature.
-    fn difference(&self, other: &Self) -> (String, Box<dyn Fn(&Self) -> String>) {
+    fn difference(&self, other: &Self) -> (String, Show) {
         let tensor = self.tensors.iter().zip(&other.tensors).position(|(mine, theirs)| mine != theirs);
         let Some(index) = tensor.filter(|_| self.kind == other.kind && self.tensors.len() == other.tensors.len())
         else {

@@ -79,6 +79,7 @@ fn over_mpi() {
         for algorithm in [Algorithm::Auto, Algorithm::Mpi] {
             suite::run_large(Config { host_id: unequal_hosts(rank), algorithm, ..Config::default() });
         }
+        suite::run_large_on_parts_of_hosts(Config { host_id: Some((rank / 3).to_string()), ..Config::default() });
         return println!("conforms");
     }
     for size in SIZES {

@@ -35,6 +35,17 @@ pub(super) fn run_large(config: Config) {
     rank.check_lens(&[100_003]);
 }
 
+/// Hosts must have three ranks each. Messages this large do not leave MPI until their receiver asks for them.
+#[cfg(feature = "mpi")]
+pub(super) fn run_large_on_parts_of_hosts(config: Config) {
+    let world = World::new(config).unwrap();
+    let mut set = world.process_set((0..world.size().min(6)).filter(|rank| rank % 3 < 2)).unwrap();
+    if let (Some(rank), size) = (set.rank(), set.size()) {
+        (0..3).for_each(|_| Rank::new(&mut set, rank, size).allreduce(DType::F32, 2_500_009, Op::Sum.into()));
+    }
+    world.barrier().unwrap();
+}
+
 fn bytes(tensor: &Tensor) -> &[u8] {
     tensor.view().unwrap().as_bytes().unwrap()
 }

@@ -89,10 +89,10 @@ impl Driver {
         self.job().check().map_err(|error| error.during(&request))?;
         let span = tracing::debug_span!("negotiate", operation = %request);
         let operation = Arc::new(Operation::new(request, contents));
-        // Declared before the lock, so that the buffers are dropped after it is released.
-        let _finished;
+        // Dropping a buffer runs the caller's code, so it happens outside the lock and before anything is queued.
+        let finished = self.shared.state.lock().sweep();
+        drop(finished);
         let mut state = self.shared.state.lock();
-        _finished = state.sweep();
         let key = &operation.request.key;
         let refusal = match &state.ended {
             None if state.in_flight.contains_key(key) => Some(Error::misuse("this rank already has it in flight")),
@@ -240,7 +240,7 @@ impl Shared {
 }
 
 impl Finish for Driver {
-    /// The engine bounds this wait by the peer timeout.
+    /// The engine bounds this wait.
     fn finish(&self) {
         self.shared.state.lock().is_leaving = true;
         self.shared.nudge.raise();

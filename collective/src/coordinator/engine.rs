@@ -17,7 +17,7 @@ use crate::algorithm::Group;
 use crate::communicator::signature::{Kind, Signature};
 use crate::communicator::{Executor, Input};
 use crate::error::{Error, Result};
-use crate::membership::{Channel, ChannelId, Job, Nudge};
+use crate::membership::{Blocked, Channel, ChannelId, Job, Nudge};
 use crate::rank::{Rank, RankSet};
 use crate::tensor::{Layout, Received, Slices};
 
@@ -58,6 +58,8 @@ pub(super) struct Engine {
     run: Run,
     /// When to give up on leaving in good order.
     leave_by: Option<Instant>,
+    /// Tells the other handles of this process while negotiation counts this rank as blocked.
+    blocked: Option<Blocked>,
 }
 
 impl Engine {
@@ -70,6 +72,7 @@ impl Engine {
             groups: FxHashMap::default(),
             run: Run::default(),
             leave_by: None,
+            blocked: None,
         })
     }
 
@@ -79,12 +82,15 @@ impl Engine {
     }
 
     pub fn leave(&mut self) {
-        self.leave_by.get_or_insert_with(|| Instant::now() + self.control.job.config.peer_timeout);
+        // A dead or frozen root is found by health, so this only has to outlast a busy one.
+        let config = &self.control.job.config;
+        self.leave_by.get_or_insert_with(|| Instant::now() + config.peer_timeout.max(config.start_timeout));
         self.negotiation.leave();
     }
 
     /// Does one piece of work, of which a batch is the longest.
     pub fn step(&mut self) -> Result<Step> {
+        self.blocked.take_if(|_| !self.negotiation.is_blocked());
         if let Some(batch) = self.run.batches.pop_front() {
             return self.run_batch(&batch).map(|()| Step::Finished);
         }
@@ -122,6 +128,9 @@ impl Engine {
             return Err(self.control.job.abandon());
         } else if tick.is_some_and(|tick| now >= tick) {
             self.negotiation.tick(now, is_blocked());
+            if self.negotiation.is_blocked() {
+                self.blocked.get_or_insert_with(|| self.control.job.mark_blocked("a World's operation"));
+            }
         }
         Ok(())
     }
@@ -129,6 +138,7 @@ impl Engine {
     /// Call when a thread stops stepping.
     pub fn pause(&mut self) {
         self.control.progress();
+        self.blocked.take_if(|_| !self.negotiation.is_blocked());
     }
 
     /// Takes in all reports and at most one order, and sends what follows from them. Tells whether anything happened.

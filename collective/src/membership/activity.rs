@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(super) struct Activity(Mutex<Option<(Instant, &'static str)>>);
+pub(super) struct Activity(Mutex<Vec<(Instant, &'static str)>>);
 
 thread_local!(static CURRENT: Arc<Activity> = Arc::default());
 
@@ -16,25 +16,26 @@ impl Activity {
         CURRENT.try_with(Arc::clone).unwrap_or_default()
     }
 
-    /// What the thread is blocked in, if nothing has moved for `duration`.
+    pub fn block(self: Arc<Self>, what: &'static str) -> Blocked {
+        let mark = (Instant::now(), what);
+        self.0.lock().push(mark);
+        Blocked { activity: self, mark }
+    }
+
+    /// What the thread is blocked in, if nothing has moved there for `duration`.
     pub fn stuck_for(&self, duration: Duration) -> Option<&'static str> {
-        self.0.lock().filter(|(since, _)| since.elapsed() >= duration).map(|(_, what)| what)
+        self.0.lock().iter().find(|(since, _)| since.elapsed() >= duration).map(|(_, what)| *what)
     }
 }
 
-/// Marks the thread that made it as blocked, until it is dropped.
-pub(super) struct Blocked(Arc<Activity>);
-
-impl Blocked {
-    pub fn new(what: &'static str) -> Self {
-        let activity = Activity::of_this_thread();
-        *activity.0.lock() = Some((Instant::now(), what));
-        Self(activity)
-    }
+/// Marks a thread as blocked, until it is dropped.
+pub(crate) struct Blocked {
+    activity: Arc<Activity>,
+    mark: (Instant, &'static str),
 }
 
 impl Drop for Blocked {
     fn drop(&mut self) {
-        *self.0.0.lock() = None;
+        self.activity.0.lock().retain(|mark| *mark != self.mark);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::activity::Blocked;
+use super::activity::{Activity, Blocked};
 use super::job::{ChannelId, Job, Purpose};
 use crate::config::TransportKind;
 use crate::error::{Context, Result};
@@ -311,7 +311,7 @@ impl Channel {
     }
 
     fn report(&mut self, waited: Duration) {
-        self.wait.blocked.get_or_insert_with(|| Blocked::new(self.task));
+        self.wait.blocked.get_or_insert_with(|| Activity::of_this_thread().block(self.task));
         if self.call > 0 && waited > self.job.config.stall_warning * (self.wait.warnings + 1) {
             self.wait.warnings += 1;
             let me = self.job.roster.member(self.job.rank).describe();

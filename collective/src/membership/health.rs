@@ -114,7 +114,8 @@ impl Health {
         }
         if now >= self.last_beat + self.interval() {
             self.last_beat = now;
-            self.beat(stuck_in);
+            // A rank that has left this job may still be at work in another, and be what the rest are waiting for.
+            self.beat(stuck_in.filter(|_| self.view == 0), now);
         }
         if let Some((_, goodbyes)) = self.leaving.take_if(|(since, _)| now >= *since + LINGER) {
             self.install(goodbyes, now);
@@ -158,11 +159,12 @@ impl Health {
         self.actions.push(Action::End(error));
     }
 
-    fn beat(&mut self, stuck_in: Option<&str>) {
+    fn beat(&mut self, stuck_in: Option<&str>, now: Instant) {
         let own = stuck_in.map(|what| Stuck::from([(what.to_owned(), RankSet::one(self.me))]));
         let children = self.neighbours.iter().filter(|neighbour| Some(neighbour.rank) != self.position.parent);
         let stuck = children.fold(own, |all, child| {
-            let mut all = all?;
+            // What a silent rank last said proves nothing.
+            let mut all = all.filter(|_| now < child.heard + 2 * self.interval())?;
             child.stuck.as_ref()?.iter().for_each(|(what, ranks)| all.entry(what.clone()).or_default().add(ranks));
             Some(all)
         });
@@ -203,7 +205,8 @@ impl Health {
 
     fn link(&mut self, now: Instant) {
         let ranks = self.position.children.iter().map(|(child, _)| *child).chain(self.position.parent);
-        self.neighbours = ranks.map(|rank| Neighbour { rank, heard: now, stuck: None }).collect();
+        let heard = |rank| self.neighbours.iter().find(|known| known.rank == rank).map_or(now, |known| known.heard);
+        self.neighbours = ranks.map(|rank| Neighbour { rank, heard: heard(rank), stuck: None }).collect();
         self.actions.push(Action::Link(self.view, self.position.clone()));
     }
 }
@@ -296,6 +299,35 @@ mod tests {
                 assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(rest[0])), "seed {seed}");
             }
         }
+    }
+
+    #[test]
+    fn a_departure_does_not_excuse_a_silence() {
+        let mut job = Simulation::new(3, 0);
+        job.frozen = RankSet::one(Rank(2));
+        job.run(TIMEOUT - Duration::from_secs(2));
+        job.ranks[1].leave(0, job.now);
+        job.run(Duration::from_secs(3));
+        assert_eq!(job.outcomes[0].clone().flatten().and_then(|error| error.rank()), Some(2));
+    }
+
+    #[test]
+    fn waiting_for_a_rank_that_has_left_or_frozen_is_no_deadlock() {
+        let mut job = Simulation::new(3, 0);
+        job.ranks[0].leave(0, job.now);
+        job.run(Duration::from_secs(1));
+        job.stuck = RankSet::all(3);
+        job.run(TIMEOUT);
+        assert_eq!(job.outcomes, [Some(None), None, None]);
+
+        let mut job = Simulation::new(2, 0);
+        job.stuck = RankSet::one(Rank(1));
+        job.run(Duration::from_secs(5));
+        job.frozen = job.stuck.clone();
+        job.run(Duration::from_secs(20));
+        job.stuck = RankSet::all(2);
+        job.run(Duration::from_secs(11));
+        assert_eq!(job.outcomes[0].clone().flatten().map(|error| error.kind()), Some(ErrorKind::PeerLost));
     }
 
     #[test]

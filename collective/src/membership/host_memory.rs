@@ -44,7 +44,10 @@ impl Sharing<'_> {
         let mut served = 1;
         while served < geometry.seats {
             self.pause(gate.wakers().collect())?;
-            for (_, socket) in gate.admit()? {
+            if gate.is_starved() {
+                return Err(rustix::io::Errno::MFILE.into());
+            }
+            for (_, socket) in gate.admit() {
                 for fd in &fds {
                     while !socket.send_fd(fd.as_fd())? {
                         self.pause(Vec::new())?;

@@ -3,13 +3,13 @@
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::activity::Activity;
+use super::activity::{Activity, Blocked};
 use super::health::{Goodbye, lost};
 use super::launch::Launch;
 use super::meeting::{Admission, Route, listen_at, meet};
@@ -74,6 +74,9 @@ pub(crate) struct State {
     pub is_whole: bool,
     /// How many in-order calls this rank has finished. Its goodbye tells the others.
     pub calls: AtomicU64,
+    /// That of the thread that made the job.
+    pub(super) activity: Arc<Activity>,
+    subsets: Mutex<Vec<Weak<State>>>,
     origin: Origin,
     token: Token,
     pub(super) pass: Pass,
@@ -109,7 +112,16 @@ impl State {
         let first = self.failure.get_or_init(|| error).clone();
         self.alarm.set();
         self.wake_monitor.set();
+        // A subset cannot tell a deadlock from a wait for outsiders, so it learns of one from the whole job.
+        if first.kind() == ErrorKind::Stalled {
+            self.subsets.lock().iter().filter_map(Weak::upgrade).for_each(|subset| _ = subset.fail(first.clone()));
+        }
         first
+    }
+
+    /// Counts the thread that made the job as blocked, whichever thread is waiting.
+    pub fn mark_blocked(&self, what: &'static str) -> Blocked {
+        self.activity.clone().block(what)
     }
 
     /// Ends the job because of something that happened on this rank alone.
@@ -222,7 +234,11 @@ impl Job {
         let listener = (members.len() > 1).then_some(application.0);
         let roster = Roster::new(ids[0], self.roster.generation, members);
         let admission = Admission { roster, token: self.token.clone(), listener };
-        Self::start(admission, Rank::new(index), self.config.clone(), self.mpi.as_ref().cloned(), false)
+        let subset = Self::start(admission, Rank::new(index), self.config.clone(), self.mpi.as_ref().cloned(), false)?;
+        let mut subsets = self.subsets.lock();
+        subsets.retain(|subset| subset.strong_count() > 0);
+        subsets.push(Arc::downgrade(&subset.state));
+        Ok(subset)
     }
 
     /// Returns once this rank's neighbours watch it, and it watches them.
@@ -236,6 +252,8 @@ impl Job {
             mpi,
             is_whole,
             calls: AtomicU64::new(0),
+            activity: Activity::of_this_thread(),
+            subsets: Mutex::default(),
             origin: Origin::here(),
             token,
             arrivals: [Arc::new(Arrivals::new()?), Arc::new(Arrivals::new()?)],
@@ -247,8 +265,7 @@ impl Job {
         });
         let (starting, started) = crossbeam::channel::bounded(0);
         let watch = |listener| {
-            let monitor =
-                Monitor::new(state.clone(), listener, state.is_whole.then(Activity::of_this_thread), starting);
+            let monitor = Monitor::new(state.clone(), listener, starting);
             let state = state.clone();
             os::spawn("sirtaki-health", move || {
                 _ = catch_unwind(AssertUnwindSafe(|| monitor.run())).map_err(|_| state.fail_by_panic());

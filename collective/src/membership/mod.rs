@@ -14,6 +14,7 @@ mod rendezvous;
 mod roster;
 mod tree;
 
+pub(crate) use activity::Blocked;
 pub(crate) use channel::{Channel, Nudge};
 pub(crate) use health::LINGER;
 pub(crate) use job::{ChannelId, Job};

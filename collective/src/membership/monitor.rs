@@ -9,10 +9,8 @@ use crossbeam::channel::Sender;
 use rustix::event::PollFd;
 
 use super::Position;
-use super::activity::Activity;
 use super::health::{Action, Health, Message};
 use super::job::{Purpose, State};
-use crate::error::{Context, Result};
 use crate::os::{self, readable};
 use crate::rank::Rank;
 use crate::transport::frame::Framed;
@@ -81,8 +79,6 @@ pub(super) struct Monitor {
     state: Arc<State>,
     gate: Gate,
     health: Health,
-    /// That of the thread that made the job. A subset has none, since its ranks may be waiting for outsiders.
-    activity: Option<Arc<Activity>>,
     view: u32,
     links: Vec<Link>,
     /// Calls from this rank's parents in views that it has not reached.
@@ -92,10 +88,11 @@ pub(super) struct Monitor {
     /// Dropped once the first view's links are open.
     starting: Option<Sender<()>>,
     has_ended: bool,
+    has_warned: bool,
 }
 
 impl Monitor {
-    pub fn new(state: Arc<State>, listener: Socket, activity: Option<Arc<Activity>>, starting: Sender<()>) -> Self {
+    pub fn new(state: Arc<State>, listener: Socket, starting: Sender<()>) -> Self {
         let health = Health::new(state.roster.clone(), state.rank, state.config.peer_timeout, Instant::now());
         let gate = Gate::new(listener, state.pass.clone());
         let (links, early, closing) = Default::default();
@@ -103,20 +100,21 @@ impl Monitor {
             state,
             gate,
             health,
-            activity,
             view: 0,
             links,
             early,
             closing,
             starting: Some(starting),
             has_ended: false,
+            has_warned: false,
         }
     }
 
     pub fn run(mut self) {
         loop {
             self.state.wake_monitor.clear();
-            if let Some(error) = self.admit().err().or_else(|| self.state.check().err()) {
+            self.admit();
+            if let Err(error) = self.state.check() {
                 self.health.fail(error);
             }
             if let Some(&calls) = self.state.goodbye.get() {
@@ -124,7 +122,7 @@ impl Monitor {
             }
             self.exchange();
             let patience = 2 * self.state.config.stall_timeout;
-            self.health.tick(Instant::now(), self.activity.as_ref().and_then(|it| it.stuck_for(patience)));
+            self.health.tick(Instant::now(), self.state.activity.stuck_for(patience).filter(|_| self.state.is_whole));
             self.exchange();
 
             let now = Instant::now();
@@ -143,14 +141,17 @@ impl Monitor {
         }
     }
 
-    fn admit(&mut self) -> Result<()> {
-        for (purpose, socket) in self.gate.admit().or_could_not("accept a connection (raise `ulimit -n`)")? {
+    fn admit(&mut self) {
+        for (purpose, socket) in self.gate.admit() {
             match Purpose::decode(purpose) {
                 Purpose::Health { view } => self.early.push((view, socket)),
                 Purpose::Channel { id, from } => self.state.arrivals[id as usize].deliver(from, socket),
             }
         }
-        Ok(())
+        if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
+            let me = self.state.roster.member(self.state.rank).describe();
+            self.state.warn(format_args!("{me} has too many open files to accept a connection; raise `ulimit -n`"));
+        }
     }
 
     /// Runs the state machine on all that has arrived. One message at a time, since each may replace the links.
@@ -186,6 +187,10 @@ impl Monitor {
                 self.has_ended = true;
                 self.retire_links();
                 if let Some(error) = error {
+                    // A parent in a view that this rank never reached would otherwise blame it.
+                    for (_, socket) in self.early.drain(..) {
+                        Framed::new(socket).send(&Message::Failed(error.clone()));
+                    }
                     self.state.fail(error);
                     self.closing.iter_mut().for_each(|(_, deadline)| *deadline = Instant::now() + LAST_WORDS);
                 }

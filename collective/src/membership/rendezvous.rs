@@ -198,7 +198,7 @@ impl Service {
                 Framed::new(caller).send(invitation);
             }
         }
-        let admitted = self.gate.admit().or_could_not("accept another rank (raise `ulimit -n`)")?;
+        let admitted = self.gate.admit();
         self.silent.extend(admitted.into_iter().map(|(_, socket)| Framed::new(socket)));
         for mut link in std::mem::take(&mut self.silent) {
             match link.recv::<Hello>() {
@@ -206,6 +206,13 @@ impl Service {
                 Ok(None) => self.silent.push(link),
                 Err(_) => {}
             }
+        }
+        if self.gate.is_starved() {
+            self.control.changed.set();
+            std::thread::sleep(Duration::from_millis(10));
+            return Err(Error::startup(
+                "the rendezvous has too many open files to accept all ranks; raise `ulimit -n`",
+            ));
         }
         Ok(())
     }

@@ -1,13 +1,13 @@
 //! A listener that lets in only callers who complete the handshake, and that no stranger can hold up.
 
 use std::collections::VecDeque;
-use std::io;
+use std::time::Duration;
 
 use rustix::event::PollFd;
 
 use super::handshake::{Challenge, Pass};
 use super::socket::Socket;
-use crate::os::readable;
+use crate::os::{self, readable};
 
 /// How many unproven callers may wait. The oldest makes room for a new one, and a real rank then dials again.
 const MAX_UNPROVEN: usize = 128;
@@ -16,20 +16,30 @@ pub(crate) struct Gate {
     listener: Socket,
     pass: Pass,
     unproven: VecDeque<Challenge>,
+    is_starved: bool,
 }
 
 impl Gate {
     pub fn new(listener: Socket, pass: Pass) -> Self {
-        Self { listener, pass, unproven: VecDeque::new() }
+        Self { listener, pass, unproven: VecDeque::new(), is_starved: false }
     }
 
     pub fn wakers(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.unproven.iter().map(|challenge| &challenge.socket).chain([&self.listener]).map(readable)
+        self.unproven
+            .iter()
+            .map(|challenge| &challenge.socket)
+            .chain((!self.is_starved).then_some(&self.listener))
+            .map(readable)
     }
 
-    /// The callers who have proved themselves since the last call, each with its purpose. It is an error only if this
-    /// process can accept no more connections.
-    pub fn admit(&mut self) -> io::Result<Vec<(u64, Socket)>> {
+    /// Whether a caller waits for whom this process has no descriptor. No waker tells when it has one again.
+    pub fn is_starved(&self) -> bool {
+        self.is_starved
+    }
+
+    /// The callers who have proved themselves since the last call, each with its purpose.
+    pub fn admit(&mut self) -> Vec<(u64, Socket)> {
+        self.is_starved = false;
         let mut admitted = Vec::new();
         for mut challenge in std::mem::take(&mut self.unproven) {
             match challenge.advance(&self.pass) {
@@ -43,7 +53,11 @@ impl Gate {
             match self.listener.accept() {
                 Ok(socket) => self.unproven.extend(Challenge::start(socket, &self.pass).ok()),
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    self.unproven.pop_front().ok_or(error)?;
+                    // Linux says this whether or not anyone is calling.
+                    let mut listener = [readable(&self.listener)];
+                    os::poll(&mut listener, Some(Duration::ZERO));
+                    self.is_starved = !listener[0].revents().is_empty() && self.unproven.pop_front().is_none();
+                    break;
                 }
                 Err(_) => break,
             }
@@ -51,7 +65,7 @@ impl Gate {
                 self.unproven.pop_front();
             }
         }
-        Ok(admitted)
+        admitted
     }
 }
 
@@ -59,7 +73,7 @@ impl Gate {
 mod tests {
     use std::io::Write;
     use std::net::{SocketAddr, TcpStream};
-    use std::time::{Duration, Instant};
+    use std::time::Instant;
 
     use super::*;
     use crate::config::Token;
@@ -81,7 +95,7 @@ mod tests {
         let deadline = Instant::now() + Duration::from_secs(20);
         loop {
             assert!(Instant::now() < deadline);
-            admitted.extend(gate.admit().unwrap().iter().map(|(purpose, _)| *purpose));
+            admitted.extend(gate.admit().iter().map(|(purpose, _)| *purpose));
             match dial.advance() {
                 Ok(false) => {}
                 result => return (result.map(drop).map_err(|error| error.to_string()), admitted),

@@ -138,23 +138,34 @@ fn ranks_that_wait_for_each_other_are_told_for_what_and_go_on() {
     });
 }
 
+fn impatient() -> Config {
+    config(|it| it.stall_timeout = Duration::from_millis(300))
+}
+
 #[test]
 fn ranks_that_wait_in_different_handles_do_not_hang() {
-    on_both_layouts(
-        3,
-        config(|it| (it.stall_timeout, it.peer_timeout) = (Duration::from_millis(300), Duration::from_secs(20))),
-        |config| {
-            let (world, mut comm) = (World::new(config.clone()).unwrap(), Communicator::new(config).unwrap());
-            let outcome = if world.rank() == 0 { world.barrier() } else { comm.allreduce(&mut [1], Op::Sum) };
-            // Whichever handle notices first fails, and its ranks' departure may be what frees the others.
-            match outcome.as_ref().map_err(Error::kind) {
-                Err(ErrorKind::PeerLeft) => {}
-                _ => assert_fails(
-                    outcome,
-                    Stalled,
-                    "all ranks are waiting*rank 0 (*) in a World's operation, ranks 1-2 (*) in allreduce",
-                ),
-            }
-        },
-    );
+    on_both_layouts(3, impatient(), |config| {
+        let (world, mut comm) = (World::new(config.clone()).unwrap(), Communicator::new(config).unwrap());
+        let outcome = if world.rank() == 0 {
+            let mut pending = world.allreduce("a", [1], Op::Sum).unwrap();
+            while !pending.wait_timeout(Duration::from_millis(10)) {}
+            pending.wait().map(drop)
+        } else {
+            comm.allreduce(&mut [1], Op::Sum)
+        };
+        // Whichever handle notices first fails, and its ranks' departure may be what frees the others.
+        if outcome.as_ref().map_err(Error::kind) != Err(ErrorKind::PeerLeft) {
+            let pattern = "all ranks are waiting*rank 0 (*) in a World's operation, ranks 1-2 (*) in allreduce";
+            assert_fails(outcome, Stalled, pattern);
+        }
+    });
+}
+
+#[test]
+fn ranks_that_wait_in_different_subsets_do_not_hang() {
+    on_both_layouts(2, impatient(), |config| {
+        let mut comm = Communicator::new(config).unwrap();
+        let mut subsets = [(); 2].map(|()| comm.subset([0, 1]).unwrap().unwrap());
+        assert_fails(subsets[comm.rank()].barrier(), Stalled, "ranks 0-1 (*) in barrier");
+    });
 }

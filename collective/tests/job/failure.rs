@@ -1,7 +1,7 @@
 //! Real processes are killed, frozen and forked. Where no timeout is set it is longer than the tests' deadline, so an
 //! error can only come from the event itself.
 
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use sirtaki::*;
 
 use crate::matches;
@@ -125,6 +125,20 @@ fn a_panic_or_an_early_exit_is_named_by_every_other_rank() {
     });
     let error = outcome.unwrap_err();
     say(format_args!("{:?}: {error}", error.kind()));
+}
+
+#[test]
+fn running_out_of_descriptors_for_a_while_ends_nothing() {
+    if role().is_none() {
+        return launch(2, "", &[]).1.iter().for_each(|rank| assert_eq!(rank.line(), "Ok(())"));
+    }
+    let world = init().unwrap();
+    let limit = Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) };
+    setrlimit(Resource::Nofile, limit).unwrap();
+    let hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    drop(hoard);
+    say(format_args!("{:?}", world.barrier()));
 }
 
 #[test]

@@ -76,6 +76,7 @@ struct Epoch {
     /// Since when this rank has been blocked, and whether it has said so.
     blocked_since: Option<Instant>,
     is_stalled: bool,
+    last_waited: Option<Instant>,
     // The rest is the root's.
     ready: VecDeque<Arc<Key>>,
     last_joined: Option<Rank>,
@@ -169,11 +170,18 @@ impl<T> Negotiation<T> {
         is_busy.then(|| self.last_tick + period).into_iter().chain(linger).min()
     }
 
-    /// `is_blocked` says that a caller has been waiting on this rank since the last tick.
-    pub fn tick(&mut self, now: Instant, is_blocked: bool) {
+    /// Whether callers have been waiting on this rank, with nothing submitted or finished meanwhile.
+    pub fn is_blocked(&self) -> bool {
+        self.epoch.blocked_since.is_some()
+    }
+
+    /// `has_waited` says that a caller has waited or polled since the last tick.
+    pub fn tick(&mut self, now: Instant, has_waited: bool) {
         self.last_tick = now;
         self.report_partial();
-        if !is_blocked {
+        self.epoch.last_waited = has_waited.then_some(now).or(self.epoch.last_waited);
+        // A caller who sleeps between polls is still blocked.
+        if self.epoch.last_waited.is_none_or(|last| now > last + self.stall_timeout / 4) {
             self.progress();
         } else if now >= *self.epoch.blocked_since.get_or_insert(now) + self.stall_timeout && !self.epoch.is_stalled {
             self.epoch.is_stalled = true;
@@ -271,7 +279,7 @@ impl<T> Negotiation<T> {
     }
 
     fn progress(&mut self) {
-        self.epoch.blocked_since = None;
+        (self.epoch.blocked_since, self.epoch.last_waited) = (None, None);
         if std::mem::take(&mut self.epoch.is_stalled) {
             self.gather(Message::Stalled(self.me, false));
         }
