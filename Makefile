@@ -2,6 +2,8 @@
 
 TEST_PACKAGES = dataset-fashion-mnist iproute2 libclang-dev libopenmpi-dev openmpi-bin libmpich-dev mpich
 PEERS = target/peers
+# All that build without the CUDA toolkit.
+FEATURES = mpi,sirtaki-bench/cuda
 
 # Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
 export OMPI_ALLOW_RUN_AS_ROOT = 1
@@ -12,7 +14,7 @@ export OMPI_MCA_rmaps_base_oversubscribe = 1
 KEEP_APART_openmpi = --config profile.dev.package.mpi-sys.opt-level=1
 KEEP_APART_mpich = --config profile.dev.package.mpi-sys.opt-level=3
 
-.PHONY: demo test test-default test-openmpi test-mpich test-packages lint bench compare
+.PHONY: demo test test-default test-openmpi test-mpich test-gpu test-packages lint bench bench-gpu compare ptx
 .NOTPARALLEL:
 
 # Without the package, the example downloads the data.
@@ -26,8 +28,13 @@ test: test-default test-openmpi test-mpich
 test-default: test-packages
 	cargo test --workspace --locked
 
+# These builds also run the tests of the GPU code that need no GPU.
 test-openmpi test-mpich: test-%: test-packages
-	MPICC=mpicc.$* MPIRUN=mpirun.$* cargo test --workspace --locked --tests --features mpi $(KEEP_APART_$*) mpi
+	MPICC=mpicc.$* MPIRUN=mpirun.$* cargo test --workspace --locked --tests --features $(FEATURES) $(KEEP_APART_$*) \
+		-- mpi gpu cuda
+
+test-gpu:
+	cargo test --locked -p sirtaki --features cuda --tests -- --ignored --test-threads 1
 
 test-packages:
 	scripts/install-packages $(TEST_PACKAGES)
@@ -35,8 +42,8 @@ test-packages:
 lint: test-packages target/lint/bin/mypy
 	cargo fmt --all --check
 	cargo clippy --workspace --locked --all-targets -- -D warnings
-	cargo clippy --workspace --locked --all-targets --features mpi -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --locked --no-deps
+	cargo clippy --workspace --locked --all-targets --features $(FEATURES) -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --locked --no-deps --features $(FEATURES)
 	target/lint/bin/ruff check
 	target/lint/bin/ruff format --check
 	target/lint/bin/mypy
@@ -48,6 +55,16 @@ target/lint/bin/mypy:
 
 bench:
 	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees
+
+# With one GPU, NCCL must take the two ranks for hosts.
+ONE_GPU = env NCCL_HOSTID=rank$$SIRTAKI_RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
+bench-gpu:
+	cargo bench --locked -p sirtaki-bench --features cuda --bench gpu --no-run
+	cargo run --release --locked -p sirtaki-launcher -- run -np 2 -- sh -c \
+		'$(if $(shell nvidia-smi -L | sed 1d),,$(ONE_GPU)) cargo bench -q -p sirtaki-bench --features cuda --bench gpu'
+
+ptx:
+	nvcc -ptx -arch=compute_70 -std=c++17 --fmad=false -o collective/src/gpu/kernels.ptx collective/src/gpu/kernels.cu
 
 compare: $(PEERS)/b_impi
 	cargo build --release --locked

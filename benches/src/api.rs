@@ -1,6 +1,6 @@
 //! One step of a collective over some tensors, through either API.
 
-use sirtaki::{Communicator, Element, Op, Pending, Received, Reduction, Result, Tensor, Topology, World};
+use sirtaki::{Buffer, Communicator, Op, Pending, Received, Reduction, Result, Tensor, Topology, World};
 use sirtaki_bench::workload::Entry;
 
 use crate::Collective;
@@ -33,12 +33,12 @@ impl Api {
     }
 
     /// Works on `buffers` in place, or returns new tensors. The coordinator keeps the inputs of those.
-    pub fn step<T: Element>(
+    pub fn step<B: Buffer + Send + 'static>(
         &mut self,
         op: Collective,
         reduction: Reduction,
         tensors: &[Entry],
-        buffers: &mut [Vec<T>],
+        buffers: &mut Vec<B>,
     ) -> Result<Vec<Tensor>> {
         let world = match self {
             Self::Coordinator(world) => world,
@@ -56,7 +56,7 @@ impl Api {
                 return Ok(results);
             }
         };
-        let inputs = tensors.iter().zip(&mut *buffers).map(|((name, _), buffer)| (name, std::mem::take(buffer)));
+        let inputs = tensors.iter().map(|(name, _)| name).zip(buffers.drain(..));
         let unwrap = |all: Vec<Received>| all.into_iter().map(|received| received.tensor).collect();
         let in_place = match op {
             Collective::Allreduce => wait_all(inputs.map(|(name, input)| world.allreduce(name, input, reduction)))?,
@@ -71,7 +71,7 @@ impl Api {
                 return wait_all(inputs.map(|(name, input)| world.alltoall(name, input, None))).map(unwrap);
             }
         };
-        buffers.iter_mut().zip(in_place).for_each(|(buffer, result)| *buffer = result);
+        *buffers = in_place;
         Ok(Vec::new())
     }
 }

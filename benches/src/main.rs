@@ -36,6 +36,8 @@ struct Options {
     dtype: Type,
     #[arg(long, value_enum, default_value = "none")]
     compression: Wire,
+    #[arg(long, value_enum, default_value = "cpu")]
+    device: Device,
     /// Timed rounds for each case [default: 300, or 20 above 2^20 elements]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
@@ -57,6 +59,13 @@ enum Collective {
 enum ApiKind {
     Communicator,
     Coordinator,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Device {
+    Cpu,
+    /// That of the local rank. Needs the `cuda` feature
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -95,6 +104,13 @@ fn run<T: Number>(options: &Options) -> Result<()> {
         Wire::F16 => Compression::F16,
         Wire::Bf16 => Compression::BF16,
     };
+    let measure = match options.device {
+        Device::Cpu => measure::<T, Vec<T>>,
+        #[cfg(feature = "cuda")]
+        Device::Cuda => measure::<T, sirtaki::Tensor>,
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda => anyhow::bail!("--device cuda needs a build with `--features cuda`"),
+    };
     let mut api = match options.api.unwrap_or(default_api) {
         ApiKind::Communicator => Api::Communicator(Box::new(Communicator::from_env()?)),
         ApiKind::Coordinator => Api::Coordinator(sirtaki::init()?),
@@ -102,7 +118,7 @@ fn run<T: Number>(options: &Options) -> Result<()> {
     let mut report = (api.topology().rank == 0).then(|| Report::start(options.format, api.topology())).transpose()?;
     for (label, tensors) in cases {
         let case = Case { label, tensors, op: options.op, compression, rounds: options.rounds };
-        let measurement = measure::<T>(&mut api, &case)?;
+        let measurement = measure(&mut api, &case)?;
         report.iter_mut().try_for_each(|report| report.add(measurement.clone()))?;
     }
     report.map_or(Ok(()), Report::finish)

@@ -1,11 +1,12 @@
 //! Times one case as `peers/mpi_allreduce.c` does: every rank rewrites its input, passes a barrier and times its own
 //! call; a round counts as its slowest rank, and the median round is the result.
 
+use std::borrow::Cow;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use sirtaki::{Compression, Element, Op, Tensor, Topology, bf16, f16};
+use sirtaki::{Buffer, Compression, Element, Op, Topology, bf16, f16};
 use sirtaki_bench::workload::Entry;
 
 use crate::Collective;
@@ -13,7 +14,7 @@ use crate::api::Api;
 
 const WARM_UP: u32 = 5;
 
-pub trait Number: Element + PartialEq {
+pub trait Number: Element {
     fn of(value: usize) -> Self;
 }
 
@@ -28,6 +29,37 @@ macro_rules! numbers {
 }
 
 numbers!(f16: f16::from_f32, bf16: bf16::from_f32, f32: f32::from, f64: f64::from);
+
+/// Where the buffers are.
+pub trait Memory<T>: Buffer + Send + Sized + 'static {
+    /// `len` copies of `value`, in the memory of `old` if that helps.
+    fn filled(old: Option<Self>, value: T, len: usize, local_rank: usize) -> sirtaki::Result<Self>;
+    fn read(buffer: &dyn Buffer) -> sirtaki::Result<Cow<'_, [u8]>>;
+}
+
+impl<T: Number> Memory<T> for Vec<T> {
+    fn filled(old: Option<Self>, value: T, len: usize, _: usize) -> sirtaki::Result<Self> {
+        let mut values = old.unwrap_or_default();
+        values.clear();
+        values.resize(len, value);
+        Ok(values)
+    }
+
+    fn read(buffer: &dyn Buffer) -> sirtaki::Result<Cow<'_, [u8]>> {
+        Ok(buffer.view()?.as_bytes().unwrap_or_default().into())
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl<T: Number> Memory<T> for sirtaki::Tensor {
+    fn filled(_: Option<Self>, value: T, len: usize, local_rank: usize) -> sirtaki::Result<Self> {
+        Self::copy_to_device(&vec![value; len], sirtaki::cuda::default_device(local_rank)?)
+    }
+
+    fn read(buffer: &dyn Buffer) -> sirtaki::Result<Cow<'_, [u8]>> {
+        Ok(<Vec<T>>::read(&Self::copy_to_host(buffer)?)?.into_owned().into())
+    }
+}
 
 pub struct Case {
     pub label: String,
@@ -49,8 +81,8 @@ pub struct Measurement {
     pub bus_bandwidth: f64,
 }
 
-pub fn measure<T: Number>(api: &mut Api, case: &Case) -> Result<Measurement> {
-    let Topology { rank, size, .. } = api.topology();
+pub fn measure<T: Number, B: Memory<T>>(api: &mut Api, case: &Case) -> Result<Measurement> {
+    let Topology { rank, size, local_rank, .. } = api.topology();
     let whole_len = |len: usize| {
         if matches!(case.op, Collective::Allgather | Collective::Alltoall) { len.next_multiple_of(size) } else { len }
     };
@@ -60,12 +92,11 @@ pub fn measure<T: Number>(api: &mut Api, case: &Case) -> Result<Measurement> {
     // The values of ranks past the first few are 0, so that every partial sum is exact in bf16 too.
     let value = |rank: usize| if rank < 20 { rank + 1 } else { 0 };
 
-    let (mut buffers, mut results, mut seconds) = (vec![Vec::new(); case.tensors.len()], Vec::new(), Vec::new());
+    let (mut buffers, mut results, mut seconds) = (Vec::<B>::new(), Vec::new(), Vec::new());
     for round in 0..WARM_UP + rounds {
-        for (buffer, (_, len)) in buffers.iter_mut().zip(&case.tensors) {
-            buffer.clear();
-            buffer.resize(input_len(*len), T::of(value(rank)));
-        }
+        let mut old = buffers.into_iter();
+        let refill = |(_, len): &Entry| B::filled(old.next(), T::of(value(rank)), input_len(*len), local_rank);
+        buffers = case.tensors.iter().map(refill).collect::<sirtaki::Result<_>>()?;
         results.clear();
         api.barrier()?;
         let start = Instant::now();
@@ -74,9 +105,9 @@ pub fn measure<T: Number>(api: &mut Api, case: &Case) -> Result<Measurement> {
         seconds.extend((round >= WARM_UP).then_some(elapsed.as_secs_f64()));
     }
 
-    let outputs: Vec<&[T]> = match case.op {
-        Collective::Allreduce | Collective::Broadcast => buffers.iter().map(Vec::as_slice).collect(),
-        _ => results.iter().map(Tensor::as_slice).collect::<sirtaki::Result<_>>()?,
+    let outputs: Vec<&dyn Buffer> = match case.op {
+        Collective::Allreduce | Collective::Broadcast => buffers.iter().map(|buffer| buffer as _).collect(),
+        _ => results.iter().map(|result| result as _).collect(),
     };
     for (output, (name, len)) in outputs.into_iter().zip(&case.tensors) {
         let sum = (0..size).map(value).sum();
@@ -89,7 +120,8 @@ pub fn measure<T: Number>(api: &mut Api, case: &Case) -> Result<Measurement> {
             }
         };
         let expected = runs.into_iter().flat_map(|(value, len)| std::iter::repeat_n(T::of(value), len));
-        ensure!(output.iter().copied().eq(expected), "rank {rank} got a wrong result for {name}");
+        let expected: Vec<T> = expected.collect();
+        ensure!(B::read(output)? == <Vec<T>>::read(&expected)?, "rank {rank} got a wrong result for {name}");
     }
 
     let mut seconds = api.max(seconds)?;

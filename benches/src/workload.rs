@@ -22,17 +22,21 @@ pub fn load(path: &Path) -> Result<Vec<Entry>> {
     read().with_context(|| path.display().to_string())
 }
 
-fn parse(text: &str) -> Result<Vec<Entry>> {
+/// Reads the text of a workload file.
+pub fn parse(text: &str) -> Result<Vec<Entry>> {
     let (mut entries, mut names) = (Vec::new(), HashSet::new());
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
+    for (number, line) in
+        (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']).map(str::trim))
+    {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let Some((name, len)) = line.rsplit_once(char::is_whitespace) else {
+        let Some((name, len)) = line.split_once('\t').or(line.split_once(' ')).map(|(name, len)| (name, len.trim()))
+        else {
             bail!("line {number}: {line:?} is not a name and a number of elements");
         };
         let len = len.parse().ok().with_context(|| format!("line {number}: {len:?} is not a number of elements"))?;
-        ensure!(names.insert(name.trim()), "line {number}: the name {:?} is used twice", name.trim());
+        ensure!(names.insert(name.trim().to_owned()), "line {number}: the name {:?} is used twice", name.trim());
         entries.push((name.trim().to_owned(), len));
     }
     ensure!(!entries.is_empty(), "it lists no tensors");
@@ -46,16 +50,20 @@ mod tests {
     #[test]
     fn a_file_as_people_save_it_reads_as_a_clean_one() {
         assert_eq!(
-            parse("\u{feff}# model\r\nfc.bias  10 \r\n\r\nfc 1\t7").unwrap(),
+            parse("\u{feff}# model\r\nfc.bias  10 \r\n\rfc 1\t7").unwrap(),
             parse("fc.bias\t10\nfc 1\t7\n").unwrap()
         );
     }
 
     #[test]
     fn a_bad_line_is_named() {
-        for (text, cause) in
-            [("a\t1\nb\tmany", "line 2: \"many\""), ("a", "line 1"), ("a 1\na 2", "twice"), ("\n", "no tensors")]
-        {
+        for (text, cause) in [
+            ("a\t1\nb\tmany", "line 2: \"many\""),
+            ("a\t2 048", "\"2 048\""),
+            ("a", "line 1"),
+            ("a 1\na 2", "twice"),
+            ("\n", "no tensors"),
+        ] {
             assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
         }
     }

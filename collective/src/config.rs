@@ -30,6 +30,10 @@ pub struct Config {
     pub host_id: Option<String>,
     /// What carries data between ranks. `SIRTAKI_TRANSPORT`
     pub transport: TransportKind,
+    /// What carries tensors that are on GPUs. `SIRTAKI_GPU_TRANSPORT`
+    pub gpu_transport: GpuTransport,
+    /// The path of `libnccl.so.2`, if the dynamic linker would not find it. `SIRTAKI_NCCL_LIBRARY`
+    pub nccl_library: Option<String>,
     /// Overrides the cost model's choice. `SIRTAKI_ALGORITHM`
     pub algorithm: Algorithm,
     /// Makes runs on several hosts repeat bit for bit, by reducing each tensor alone. `SIRTAKI_DETERMINISTIC`
@@ -59,6 +63,8 @@ impl Default for Config {
             interface: None,
             host_id: None,
             transport: TransportKind::Auto,
+            gpu_transport: GpuTransport::Auto,
+            nccl_library: None,
             algorithm: Algorithm::Auto,
             deterministic: false,
             fusion_bytes: 128 << 20,
@@ -88,6 +94,8 @@ impl Config {
             interface: vars.text("SIRTAKI_INTERFACE").map(str::to_owned),
             host_id: vars.text("SIRTAKI_HOST_ID").map(str::to_owned),
             transport: vars.parse("SIRTAKI_TRANSPORT", str::parse)?.unwrap_or_default(),
+            gpu_transport: vars.parse("SIRTAKI_GPU_TRANSPORT", str::parse)?.unwrap_or_default(),
+            nccl_library: vars.text("SIRTAKI_NCCL_LIBRARY").map(str::to_owned),
             algorithm: vars.parse("SIRTAKI_ALGORITHM", str::parse)?.unwrap_or_default(),
             deterministic: vars.parse("SIRTAKI_DETERMINISTIC", flag)?.unwrap_or_default(),
             fusion_bytes: vars.parse("SIRTAKI_FUSION_BYTES", bytes)?.unwrap_or(default.fusion_bytes),
@@ -134,6 +142,7 @@ impl Config {
     pub(crate) fn shared(&self) -> Vec<(String, String)> {
         [
             ("SIRTAKI_TRANSPORT", self.transport.to_string()),
+            ("SIRTAKI_GPU_TRANSPORT", self.gpu_transport.to_string()),
             ("SIRTAKI_ALGORITHM", self.algorithm.to_string()),
             ("SIRTAKI_DETERMINISTIC", u8::from(self.deterministic).to_string()),
             ("SIRTAKI_FUSION_BYTES", self.fusion_bytes.to_string()),
@@ -198,6 +207,21 @@ named_choices! {
         Tcp = "tcp",
         /// MPI between all ranks, within a host too.
         Mpi = "mpi",
+    }
+}
+
+named_choices! {
+    /// What carries tensors that are on GPUs.
+    GpuTransport {
+        /// NCCL, or host memory if some ranks share a GPU.
+        #[default]
+        Auto = "auto",
+        /// NCCL between all ranks.
+        Nccl = "nccl",
+        /// NCCL within a host. Between hosts, pinned host memory and the [`TransportKind`].
+        NcclAndHost = "nccl+host",
+        /// Pinned host memory and the [`TransportKind`] between all ranks, which needs no NCCL.
+        Host = "host",
     }
 }
 

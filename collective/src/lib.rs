@@ -17,7 +17,8 @@
 //! - A [`Communicator`] runs blocking ones that all ranks call in the same order.
 //! - Both take any [`Buffer`], and turn every failure into an [`Error`] that names the rank.
 //!
-//! With the feature `mpi`, a job under mpirun finds its ranks and moves data between hosts through MPI.
+//! With the feature `mpi`, a job under mpirun finds its ranks and moves data between hosts through MPI. With the
+//! feature `cuda`, collectives take tensors on GPUs, and move them with NCCL.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("Sirtaki runs on Linux only");
@@ -33,6 +34,8 @@ mod config;
 mod conformance;
 mod coordinator;
 mod error;
+#[cfg_attr(not(feature = "cuda"), path = "gpu/absent.rs")]
+mod gpu;
 #[doc(hidden)]
 #[cfg(feature = "bench-internals")]
 pub mod internals;
@@ -43,11 +46,13 @@ mod tensor;
 mod transport;
 
 pub use communicator::Communicator;
-pub use config::{Algorithm, Config, Token, TransportKind};
+pub use config::{Algorithm, Config, GpuTransport, Token, TransportKind};
 pub use coordinator::{Pending, ProcessSet, Scope, World};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use membership::{Rendezvous, Topology};
+#[cfg(feature = "cuda")]
+pub use tensor::cuda;
 pub use tensor::{
     Buffer, Compression, DType, Device, Element, Layout, Op, Place, Received, Reduction, Tensor, View, ViewMut,
 };

@@ -21,10 +21,12 @@
 //! Variables are matched between ranks by their names in a [`VarMap`](candle_nn::VarMap), since tensor ids differ from
 //! process to process. [`sirtaki_error`] finds Sirtaki's error inside one of candle's.
 
-mod convert;
+mod buffer;
+mod error;
 mod optimizer;
 mod variables;
 
-pub use convert::sirtaki_error;
+pub use buffer::TensorBuffer;
+pub use error::sirtaki_error;
 pub use optimizer::{DistributedConfig, DistributedOptimizer};
 pub use variables::broadcast_variables;

@@ -5,7 +5,8 @@ use candle_core::{Result, Var};
 use candle_nn::{Optimizer, VarMap};
 use sirtaki::{Op, Pending, ProcessSet, Reduction};
 
-use crate::convert::{to_candle, to_candle_error, to_sirtaki};
+use crate::buffer::TensorBuffer;
+use crate::error::to_candle_error;
 use crate::variables::by_name;
 
 /// Wraps any [`Optimizer`], so that all ranks take the same step.
@@ -35,7 +36,11 @@ impl<O: Optimizer> DistributedOptimizer<O> {
         let mut pending = Vec::new();
         for (name, variable) in &self.variables {
             let gradient = gradients.get(variable).cloned().map_or_else(|| variable.zeros_like(), Ok)?;
-            pending.push(self.ranks.allreduce(name, to_sirtaki(&gradient)?, self.reduction).map_err(to_candle_error)?);
+            pending.push(
+                self.ranks
+                    .allreduce(name, TensorBuffer::copy_of(&gradient)?, self.reduction)
+                    .map_err(to_candle_error)?,
+            );
         }
         let is_used: Vec<_> = self.variables.iter().map(|(_, variable)| gradients.get(variable).is_some()).collect();
         let is_used = self.ranks.allreduce("(which variables have gradients)", is_used, Op::Max);
@@ -49,7 +54,7 @@ impl<O: Optimizer> DistributedOptimizer<O> {
             self.variables.iter().zip(results).zip(is_used.map_err(to_candle_error)?)
         {
             if is_used {
-                reduced.insert(variable, to_candle(gradient, variable.device())?);
+                reduced.insert(variable, gradient.into_tensor()?);
             }
         }
         Ok(reduced)

@@ -6,7 +6,8 @@ use candle_core::{Result, Var};
 use candle_nn::VarMap;
 use sirtaki::ProcessSet;
 
-use crate::convert::{to_candle, to_candle_error, to_sirtaki};
+use crate::buffer::TensorBuffer;
+use crate::error::to_candle_error;
 
 pub(crate) fn by_name(variables: &VarMap) -> Vec<(String, Var)> {
     let mut named: Vec<_> =
@@ -19,13 +20,13 @@ pub(crate) fn by_name(variables: &VarMap) -> Vec<(String, Var)> {
 pub fn broadcast_variables(ranks: impl AsRef<ProcessSet>, variables: &VarMap, root: usize) -> Result<()> {
     let mut pending = Vec::new();
     for (name, variable) in by_name(variables) {
-        let broadcast = ranks.as_ref().broadcast(&name, to_sirtaki(&variable)?, root);
+        let broadcast = ranks.as_ref().broadcast(&name, TensorBuffer::copy_of(&variable)?, root);
         pending.push((variable, broadcast.map_err(to_candle_error)?));
     }
     // Every operation is waited for before any variable changes, so a failure leaves the model whole.
     let finished: Vec<_> = pending.into_iter().map(|(variable, pending)| Ok((variable, pending.wait()?))).collect();
     for (variable, value) in finished.into_iter().collect::<sirtaki::Result<Vec<_>>>().map_err(to_candle_error)? {
-        variable.set(&to_candle(value, variable.device())?)?;
+        variable.set(&value.into_tensor()?)?;
     }
     Ok(())
 }

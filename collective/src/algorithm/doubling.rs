@@ -30,7 +30,7 @@ pub(super) fn allreduce(
 ) -> Result<bool> {
     let Mover { channel, messages: [mine, theirs], .. } = mover;
     mine.clear();
-    mine.extend(stamp.0.into_iter().chain((data.bytes() as u32).to_le_bytes()).chain([1, 0, 0, 0]));
+    mine.extend(stamp.bytes().iter().copied().chain((data.bytes() as u32).to_le_bytes()).chain([1, 0, 0, 0]));
     data.pieces(0..data.bytes()).for_each(|(_, piece)| mine.extend_from_slice(piece));
 
     match Role::in_team(team) {

@@ -46,13 +46,13 @@ pub(crate) struct Group {
     /// All ranks, host by host, so that a ring enters and leaves each host once.
     pub(super) flat: Team,
     /// The ranks on this host, and their seats.
-    pub(super) local: Team,
+    pub local: Team,
     pub(super) seats: Vec<usize>,
     pub(super) is_whole_host: bool,
     /// How many ranks the smallest host has. That many rings run between the hosts.
-    pub(super) lanes: usize,
+    pub lanes: usize,
     /// One rank of each host, if this rank is in a lane.
-    pub(super) lane: Option<Team>,
+    pub lane: Option<Team>,
 }
 
 impl Group {

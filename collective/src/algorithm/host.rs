@@ -40,10 +40,10 @@ pub(super) fn small_allreduce(
     sitting(mover, group, |table| {
         table.board().deal(|slot| {
             data.read(all.clone(), &mut slot[PAYLOAD..]);
-            slot[..Stamp::BYTES].copy_from_slice(&stamp.0);
+            slot[..Stamp::BYTES].copy_from_slice(stamp.bytes());
         });
         table.collect(Phase::Dealt, |slots| {
-            agrees = slots.iter().all(|slot| slot[..Stamp::BYTES] == stamp.0);
+            agrees = slots.iter().all(|slot| stamp.starts(slot));
             for (place, piece) in data.pieces_mut(if agrees { all.clone() } else { 0..0 }) {
                 fold(
                     reducer,

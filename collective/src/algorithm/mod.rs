@@ -53,7 +53,7 @@ const SHARE_ALIGNMENT: usize = 64;
 
 /// Share number `index` of `count` nearly equal ones.
 #[inline]
-fn share(range: &Range<usize>, count: usize, index: usize) -> Range<usize> {
+pub(crate) fn share(range: &Range<usize>, count: usize, index: usize) -> Range<usize> {
     piece(range, range.len().div_ceil(count).next_multiple_of(SHARE_ALIGNMENT), index)
 }
 

@@ -2,25 +2,39 @@
 
 use serde::Serialize;
 
-/// A signature itself if it is short, as nearly all are, and otherwise its hash.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp(pub(super) [u8; Self::BYTES]);
+/// A signature itself if it fits, as nearly all do, and otherwise its hash.
+#[derive(Clone, Copy)]
+pub(crate) struct Stamp([u64; Self::WORDS]);
 
 impl Stamp {
-    pub(super) const BYTES: usize = 56;
+    pub const WORDS: usize = 7;
+    pub(super) const BYTES: usize = Self::WORDS * size_of::<u64>();
 
     /// For ranks that are known to agree.
-    pub const BLANK: Self = Self([0; Self::BYTES]);
+    pub const BLANK: Self = Self([0; Self::WORDS]);
 
-    pub fn of(signature: &impl Serialize) -> Self {
-        // The encoding has no value that is a prefix of another, so zeros can pad it. The first byte tells the forms apart.
-        let mut bytes = [0; Self::BYTES];
-        if postcard::to_slice(signature, &mut bytes[1..]).is_err() {
-            let mut hasher = blake3::Hasher::new();
-            postcard::to_io(signature, &mut hasher).expect("a signature serializes");
-            hasher.finalize_xof().fill(&mut bytes);
-            bytes[0] = 1;
-        }
-        Self(bytes)
+    /// The first word must not be `u64::MAX`, which marks a hash.
+    #[inline]
+    pub fn exact(words: [u64; Self::WORDS]) -> Self {
+        Self(words)
+    }
+
+    #[cold]
+    pub fn hashed(signature: &impl Serialize) -> Self {
+        let (mut words, mut hasher) = ([u64::MAX; Self::WORDS], blake3::Hasher::new());
+        postcard::to_io(signature, &mut hasher).expect("a signature serializes");
+        hasher.finalize_xof().fill(bytemuck::cast_slice_mut(&mut words[1..]));
+        Self(words)
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.0)
+    }
+
+    #[inline]
+    pub(super) fn starts(&self, bytes: &[u8]) -> bool {
+        let theirs: [u64; Self::WORDS] = bytemuck::pod_read_unaligned(&bytes[..Self::BYTES]);
+        self.0.iter().zip(theirs).fold(0, |differences, (mine, theirs)| differences | mine ^ theirs) == 0
     }
 }

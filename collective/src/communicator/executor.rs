@@ -1,4 +1,6 @@
 //! Runs one collective on tensors: converts them if need be, sizes the result, and hands the bytes to a back end.
+// The GPU takes spans, which are valid because the views that they come from are borrowed for the whole call.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -6,10 +8,11 @@ use tracing::trace_span;
 
 use crate::algorithm::{Backend, Group, Mover, Schedules, Stamp, consecutive, piece, piece_count};
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::Gpu;
 use crate::membership::{Channel, ChannelId, Job};
 use crate::rank::{Rank, RankSet};
 use crate::tensor::kernel::{Reducer, Wire};
-use crate::tensor::{Buffer, DType, Op, Received, Reduction, Shape, Slices, Tensor, View};
+use crate::tensor::{Batch, Buffer, DType, Op, Received, Reduction, Shape, Slices, Tensor, View};
 
 /// Between hosts, this many segments are converted at a time. Within one, a single segment, which stays in the cache.
 const STAGED_SEGMENTS: usize = 16;
@@ -17,15 +20,9 @@ const STAGED_SEGMENTS: usize = 16;
 /// The largest broadcast that travels with the stamps.
 const SMALL_BROADCAST_BYTES: usize = 512;
 
-/// What this rank brings to an allreduce.
-pub(crate) enum Input<'a, 'b> {
-    Everyone(&'a mut Slices<'b>),
-    /// Some ranks have joined, and have gaps in place of tensors. All must work in pieces that those have room for.
-    BesideJoined(&'a mut Slices<'b>),
-}
-
 pub(crate) struct Executor {
     pub mover: Mover,
+    pub gpu: Gpu,
     schedules: Schedules,
     /// Takes the place of `schedules` for the whole job.
     foreign: Option<Box<dyn Backend>>,
@@ -42,7 +39,14 @@ impl Executor {
         #[cfg(not(feature = "mpi"))]
         let foreign = None;
         let mover = Mover::new(Channel::open(job, ChannelId::Data)?);
-        Ok(Self { mover, schedules: Schedules(job.config.algorithm), foreign, staging: Vec::new(), unchecked: None })
+        Ok(Self {
+            mover,
+            gpu: Gpu::default(),
+            schedules: Schedules(job.config.algorithm),
+            foreign,
+            staging: Vec::new(),
+            unchecked: None,
+        })
     }
 
     pub fn job(&self) -> &Arc<Job> {
@@ -64,12 +68,26 @@ impl Executor {
         self.compare(group, &mut Slices::default(), &Reducer::new(DType::U8, Op::Max, group.len()))
     }
 
+    /// `beside_joined` says that some ranks have gaps in place of tensors. All must then work in pieces that those have
+    /// room for.
     #[inline]
-    pub fn allreduce(&mut self, group: &Group, input: Input, dtype: DType, reduction: Reduction) -> Result<()> {
+    pub fn allreduce(
+        &mut self,
+        group: &Group,
+        batch: &mut Batch,
+        dtype: DType,
+        reduction: Reduction,
+        beside_joined: bool,
+    ) -> Result<()> {
         let wire = Wire::new(dtype, reduction, group.len());
-        match input {
-            Input::Everyone(data) if wire.is_direct() => self.reduce(group, data, &wire.reducer),
-            Input::Everyone(data) | Input::BesideJoined(data) => self.staged_allreduce(group, data, &wire),
+        match batch {
+            Batch::Host(data) if wire.is_direct() && !beside_joined => self.reduce(group, data, &wire.reducer),
+            Batch::Host(data) => self.staged_allreduce(group, data, &wire),
+            Batch::Device(spans) => {
+                self.check(group)?;
+                // SAFETY: the batch borrows its tensors.
+                unsafe { self.gpu.allreduce(&mut self.mover, group, spans, dtype, reduction, beside_joined) }
+            }
         }
     }
 
@@ -96,8 +114,17 @@ impl Executor {
         Ok(())
     }
 
-    pub fn broadcast(&mut self, group: &Group, data: &mut Slices, root: Rank) -> Result<()> {
-        let (root, all) = (group.index_of(root), 0..data.bytes());
+    pub fn broadcast(&mut self, group: &Group, batch: &mut Batch, root: Rank) -> Result<()> {
+        let root = group.index_of(root);
+        let data = match batch {
+            Batch::Host(data) => data,
+            Batch::Device(spans) => {
+                self.check(group)?;
+                // SAFETY: the batch borrows its tensors.
+                return unsafe { self.gpu.broadcast(&mut self.mover, group, spans, root) };
+            }
+        };
+        let all = 0..data.bytes();
         if all.len() > SMALL_BROADCAST_BYTES
             || group.len() == 1
             || !self.schedules.rides_along(&mut self.mover, group, all.len())
@@ -118,7 +145,13 @@ impl Executor {
             (0..group.len()).map(|rank| rows.count / group.len() + usize::from(rank < rows.count % group.len()));
         let shares = consecutive(counts.clone().map(|count| count * rows.bytes));
         self.check(group)?;
-        let mut result = self.allocate(&rows, counts.clone().nth(group.me).unwrap_or(0))?;
+        let mut result = self.allocate(group, &rows, counts.clone().nth(group.me).unwrap_or(0))?;
+        if rows.is_on_device {
+            let spans = [input.span(), result.view_mut()?.span()];
+            // SAFETY: the input is borrowed, and the result is ours.
+            return unsafe { self.gpu.reducescatter(&mut self.mover, group, spans, &shares, (rows.dtype, reduction)) }
+                .map(|()| result);
+        }
         let (input, output) = (input.into_host_bytes()?, result.view_mut()?.into_host_bytes()?);
 
         let piece_bytes = (self.staging_len(group, &wire) / group.len()).max(1) * wire.tensor_bytes();
@@ -147,8 +180,13 @@ impl Executor {
         self.reduce(group, &mut Slices::one(bytemuck::cast_slice_mut(&mut counts)), &sum)?;
 
         let splits: Vec<_> = counts.into_iter().map(|count| count as usize).collect();
-        let mut tensor = self.allocate(&rows, splits.iter().sum())?;
+        let mut tensor = self.allocate(group, &rows, splits.iter().sum())?;
         let shares = consecutive(splits.iter().map(|count| count * rows.bytes));
+        if rows.is_on_device {
+            // SAFETY: the input is borrowed, and the result is ours.
+            unsafe { self.gpu.allgather(&mut self.mover, group, [input.span(), tensor.view_mut()?.span()], &shares) }?;
+            return Ok(Received { tensor, splits });
+        }
         let output = tensor.view_mut()?.into_host_bytes()?;
         output[shares[group.me].clone()].copy_from_slice(input.into_host_bytes()?);
         self.run(group, |backend, mover| backend.allgather(mover, group, &mut Slices::one(output), &shares))?;
@@ -167,9 +205,16 @@ impl Executor {
         )?;
 
         let splits: Vec<_> = received.into_iter().map(|count| count as usize).collect();
-        let mut tensor = self.allocate(&rows, splits.iter().sum())?;
+        let mut tensor = self.allocate(group, &rows, splits.iter().sum())?;
         let [sent, received] =
             [sent, &splits].map(|counts| counts.iter().map(|count| count * rows.bytes).collect::<Vec<_>>());
+        if rows.is_on_device {
+            // SAFETY: the input is borrowed, and the result is ours.
+            unsafe {
+                self.gpu.alltoall(&mut self.mover, group, [input.span(), tensor.view_mut()?.span()], [&sent, &received])
+            }?;
+            return Ok(Received { tensor, splits });
+        }
         self.swap_blocks(group, (input.into_host_bytes()?, &sent), (tensor.view_mut()?.into_host_bytes()?, &received))?;
         Ok(Received { tensor, splits })
     }
@@ -231,12 +276,22 @@ impl Executor {
     }
 
     /// The other ranks are already committed to the collective, so a lack of memory ends the job.
-    fn allocate(&self, rows: &Rows, count: usize) -> Result<Tensor> {
+    fn allocate(&mut self, group: &Group, rows: &Rows, count: usize) -> Result<Tensor> {
         let mut shape = rows.shape.clone();
         shape[0] = count;
+        if rows.is_on_device {
+            // SAFETY: the collective that follows fills it.
+            return unsafe { self.gpu.allocate(&mut self.mover, group, rows.dtype, &shape) };
+        }
         Tensor::zeros(rows.dtype, &shape).map_err(|error| {
             self.job().fail_here(Error::new(ErrorKind::System, format!("cannot hold the result: {error}")))
         })
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        self.gpu.close(&self.mover.channel.job);
     }
 }
 
@@ -246,6 +301,7 @@ struct Rows {
     shape: Shape,
     count: usize,
     bytes: usize,
+    is_on_device: bool,
 }
 
 impl Rows {
@@ -256,6 +312,7 @@ impl Rows {
             shape: shape.into(),
             count: shape[0],
             bytes: shape[1..].iter().product::<usize>() * dtype.bytes(),
+            is_on_device: view.layout().is_on_device(),
         }
     }
 }

@@ -4,14 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::executor::{Executor, Input};
+use super::executor::Executor;
 use super::signature::{self, Kind, Signature};
-use crate::algorithm::{Group, Stamp, consecutive};
+use crate::algorithm::{Group, consecutive};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::membership::{Job, Topology};
 use crate::rank::{Rank, RankSet};
-use crate::tensor::{Buffer, Received, Reduction, Slices, Tensor, View, ViewMut};
+use crate::tensor::{Buffer, Layout, Ready, Received, Reduction, Tensor, View};
 
 /// Blocking collectives that every rank calls in the same order. This is the fastest way to use Sirtaki: there is no
 /// negotiation and no other thread.
@@ -29,8 +29,8 @@ use crate::tensor::{Buffer, Received, Reduction, Slices, Tensor, View, ViewMut};
 /// # sirtaki::Result::Ok(())
 /// ```
 pub struct Communicator {
-    executor: Executor,
-    group: Group,
+    pub(crate) executor: Executor,
+    pub(crate) group: Group,
     /// Set once a call has stopped halfway, after which the ranks' streams are out of step.
     ended: Option<Error>,
 }
@@ -79,56 +79,53 @@ impl Communicator {
 
     /// Replaces `buffer` with the reduction of all ranks' buffers. All ranks get the same bits.
     pub fn allreduce<B: Buffer + ?Sized>(&mut self, buffer: &mut B, reduction: impl Into<Reduction>) -> Result<()> {
-        self.allreduce_view(buffer.view_mut(), reduction.into())
-    }
-
-    fn allreduce_view(&mut self, view: Result<ViewMut>, reduction: Reduction) -> Result<()> {
-        let call = view.and_then(|view| Ok((Signature::of(Kind::Allreduce(reduction), view.layout())?, view)));
-        self.call("allreduce", call, |executor, group, view| {
-            let dtype = view.layout().dtype();
-            executor.allreduce(group, Input::Everyone(&mut Slices::one(view.into_host_bytes()?)), dtype, reduction)
+        let reduction = reduction.into();
+        let mut view = buffer.view_mut().map_err(|error| self.refuse("allreduce", error))?;
+        let (layout, mut batch) = view.as_batch();
+        self.call(&Kind::Allreduce(reduction), Some(layout), |executor, group| {
+            executor.allreduce(group, &mut batch, layout.dtype(), reduction, false)
         })
     }
 
     /// Replaces `buffer` with that of rank `root`.
     pub fn broadcast<B: Buffer + ?Sized>(&mut self, buffer: &mut B, root: usize) -> Result<()> {
-        let kind = Kind::broadcast(root, &RankSet::all(self.size()));
-        let call = buffer.view_mut().and_then(|view| Ok((Signature::of(kind?, view.layout())?, view)));
-        self.call("broadcast", call, |executor, group, view| {
-            executor.broadcast(group, &mut Slices::one(view.into_host_bytes()?), Rank::new(root))
-        })
+        let kind =
+            Kind::broadcast(root, &RankSet::all(self.size())).map_err(|error| self.refuse("broadcast", error))?;
+        let mut view = buffer.view_mut().map_err(|error| self.refuse("broadcast", error))?;
+        let (layout, mut batch) = view.as_batch();
+        self.call(&kind, Some(layout), |executor, group| executor.broadcast(group, &mut batch, Rank::new(root)))
     }
 
     /// Joins all ranks' buffers along the first dimension, the only one in which they may differ.
     pub fn allgather<B: Buffer + ?Sized>(&mut self, buffer: &B) -> Result<Received> {
-        let call = buffer.view().and_then(|view| Ok((Signature::of(Kind::Allgather, view.layout())?, view)));
-        self.call("allgather", call, Executor::allgather)
+        let view = buffer.view().map_err(|error| self.refuse("allgather", error))?;
+        self.call(&Kind::Allgather, Some(view.layout()), |executor, group| executor.allgather(group, view.clone()))
     }
 
     /// Reduces all ranks' buffers and returns this rank's rows. Of `d` rows each of `n` ranks gets `d / n`, and the
     /// first `d % n` ranks get one more.
     pub fn reducescatter<B: Buffer + ?Sized>(&mut self, buffer: &B, reduction: impl Into<Reduction>) -> Result<Tensor> {
         let reduction = reduction.into();
-        let call =
-            buffer.view().and_then(|view| Ok((Signature::of(Kind::Reducescatter(reduction), view.layout())?, view)));
-        self.call("reducescatter", call, |executor, group, view| executor.reducescatter(group, view, reduction))
+        let view = buffer.view().map_err(|error| self.refuse("reducescatter", error))?;
+        self.call(&Kind::Reducescatter(reduction), Some(view.layout()), |executor, group| {
+            executor.reducescatter(group, view.clone(), reduction)
+        })
     }
 
     /// Sends the next `splits[r]` rows to each rank `r`, or equal parts if there are no `splits`. Rows beyond their sum
     /// are not sent.
     pub fn alltoall<B: Buffer + ?Sized>(&mut self, buffer: &B, splits: Option<&[usize]>) -> Result<Received> {
-        let call = buffer.view().and_then(|view| {
-            Ok((
-                Signature::of(Kind::Alltoall, view.layout())?,
-                (signature::splits(view.layout(), splits, self.size())?, view),
-            ))
-        });
-        self.call("alltoall", call, |executor, group, (splits, view)| executor.alltoall(group, view, &splits))
+        let view = buffer.view().map_err(|error| self.refuse("alltoall", error))?;
+        let splits =
+            signature::splits(view.layout(), splits, self.size()).map_err(|error| self.refuse("alltoall", error))?;
+        self.call(&Kind::Alltoall, Some(view.layout()), |executor, group| {
+            executor.alltoall(group, view.clone(), &splits)
+        })
     }
 
     /// Returns once all ranks have called it.
     pub fn barrier(&mut self) -> Result<()> {
-        self.call("barrier", Ok((Signature::new(Kind::Barrier), ())), |executor, group, ()| executor.barrier(group))
+        self.call(&Kind::Barrier, None, Executor::barrier)
     }
 
     /// Makes a `Communicator` of `ranks` alone, numbered from 0 in ascending order. Every rank calls this with the same
@@ -136,9 +133,9 @@ impl Communicator {
     /// name ranks by their numbers in the whole job.
     pub fn subset(&mut self, ranks: impl IntoIterator<Item = usize>) -> Result<Option<Self>> {
         let job = self.executor.job().clone();
-        let call = signature::rank_set(ranks, self.size())
-            .and_then(|ranks| Ok((Signature::new(Kind::Subset(ranks.clone())), (ranks, job.apply_for_subset()?))));
-        let subset = self.call("subset", call, |executor, group, (ranks, (application, entry))| {
+        let ranks = signature::rank_set(ranks, self.size()).map_err(|error| self.refuse("subset", error))?;
+        let (application, entry) = job.apply_for_subset().map_err(|error| self.refuse("subset", error))?;
+        let subset = self.call(&Kind::Subset(ranks.clone()), None, |executor, group| {
             let entries = gather_messages(executor, group, &entry)?;
             let entries: Vec<_> = ranks.iter().map(|rank| entries[rank.index()].as_slice()).collect();
             let index = ranks.iter().position(|rank| rank == job.rank);
@@ -147,46 +144,62 @@ impl Communicator {
         subset.as_ref().map(Self::open).transpose()
     }
 
-    /// Runs one call. If `call` is an error, the other ranks are told, since they would otherwise pair this call with
-    /// this rank's next one.
     #[inline]
-    fn call<A, T>(
+    fn call<T>(
         &mut self,
-        name: &'static str,
-        call: Result<(Signature, A)>,
-        run: impl FnOnce(&mut Executor, &Group, A) -> Result<T>,
+        kind: &Kind,
+        layout: Option<&Layout>,
+        run: impl FnOnce(&mut Executor, &Group) -> Result<T>,
     ) -> Result<T> {
-        let _span = tracing::trace_span!("call", operation = name).entered();
-        self.begin(name).map_err(|error| error.during(name))?;
-        let outcome = match call {
-            Ok((signature, arguments)) => self.checked(&signature, |executor, group| run(executor, group, arguments)),
-            Err(refusal) => {
-                match self.checked(&Signature::new(Kind::Refused(refusal.to_string())), Executor::barrier) {
-                    Err(error) if self.ended.is_some() => Err(error),
-                    _ => Err(refusal),
-                }
-            }
-        };
-        outcome.map_err(|error| error.during(name))
+        let _span = tracing::trace_span!("call", operation = kind.name()).entered();
+        if let Some(layout) = layout {
+            self.accept(kind, layout).map_err(|error| self.refuse(kind.name(), error))?;
+        }
+        self.checked(kind, layout, run).map_err(|error| error.during(kind.name()))
     }
 
+    /// On a device, the call will wait for what the tensor's stream has queued by now.
     #[inline]
-    fn begin(&mut self, name: &'static str) -> Result<()> {
-        self.ended.clone().map_or_else(|| self.executor.job().check(), Err)?;
-        let channel = &mut self.executor.mover.channel;
-        (channel.call, channel.task) = (channel.call + 1, name);
+    fn accept(&mut self, kind: &Kind, layout: &Layout) -> Result<()> {
+        kind.accept(layout)?;
+        if layout.is_on_device() {
+            let mut ready = Ready::default();
+            ready.mark(layout.place(), &self.executor.job().device)?;
+            self.executor.gpu.wait_for(&ready);
+        }
         Ok(())
     }
 
+    /// Fails a call whose arguments are wrong on this rank. The other ranks are told, since they would otherwise pair
+    /// this call with this rank's next one.
+    #[cold]
+    fn refuse(&mut self, name: &str, refusal: Error) -> Error {
+        match self.checked(&Kind::Refused(refusal.to_string()), None, Executor::barrier) {
+            Err(error) if error.kind() != ErrorKind::Mismatch => error.during(name),
+            _ => refusal.during(name),
+        }
+    }
+
     #[inline]
-    fn checked<T>(&mut self, signature: &Signature, run: impl FnOnce(&mut Executor, &Group) -> Result<T>) -> Result<T> {
-        self.executor.unchecked = Some(Stamp::of(signature));
+    fn checked<T>(
+        &mut self,
+        kind: &Kind,
+        layout: Option<&Layout>,
+        run: impl FnOnce(&mut Executor, &Group) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(error) = &self.ended {
+            return Err(error.clone());
+        }
+        self.executor.job().check()?;
+        let channel = &mut self.executor.mover.channel;
+        (channel.call, channel.task) = (channel.call + 1, kind.name());
+        self.executor.unchecked = Some(kind.stamp(layout));
         let outcome = match run(&mut self.executor, &self.group) {
-            Err(error) if error.kind() == ErrorKind::Mismatch => Err(self.diagnose(signature)),
+            Err(error) if error.kind() == ErrorKind::Mismatch => Err(self.diagnose(&Signature::of(kind, layout))),
             outcome => outcome,
         };
         match &outcome {
-            Err(error) if error.kind() != ErrorKind::Mismatch => self.end(error),
+            Err(error) if !matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Unsupported) => self.end(error),
             _ => self.executor.job().calls.store(self.executor.mover.channel.call, Relaxed),
         }
         outcome

@@ -6,5 +6,5 @@ mod in_order;
 mod mpi_backend;
 pub(crate) mod signature;
 
-pub(crate) use executor::{Executor, Input};
+pub(crate) use executor::Executor;
 pub use in_order::Communicator;

@@ -33,7 +33,11 @@ impl MpiBackend {
         let started = start(&self.comm, std::mem::take(&mut self.buffers));
         let mut request =
             started.or_could_not("start a collective of MPI").map_err(|error| mover.channel.job.fail_here(error))?;
-        self.buffers = mover.channel.poll_until(|| request.test())?;
+        self.buffers = {
+            let job = mover.channel.job.clone();
+            let test = || request.test().or_could_not("run a collective of MPI").map_err(|error| job.fail_here(error));
+            mover.channel.poll_until(true, test)?
+        };
         Ok(&self.buffers.output)
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::algorithm::Stamp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::membership::Roster;
 use crate::rank::{Rank, RankSet};
@@ -56,6 +57,57 @@ impl Kind {
         }
     }
 
+    /// Whether the operation can take this tensor.
+    #[inline]
+    pub fn accept(&self, layout: &Layout) -> Result<()> {
+        if let Self::Allreduce(reduction) | Self::Reducescatter(reduction) = self {
+            reduction.validate(layout.dtype())?;
+        }
+        if layout.shape().is_empty() && (self.rows_vary() || matches!(self, Self::Reducescatter(_))) {
+            return Err(Error::misuse("a scalar has no rows; give it the shape [1]"));
+        }
+        Ok(())
+    }
+
+    pub fn spec(&self, layout: &Layout) -> TensorSpec {
+        TensorSpec {
+            dtype: layout.dtype(),
+            shape: Shape::from_slice(self.common_shape(layout)),
+            is_on_device: layout.is_on_device(),
+        }
+    }
+
+    /// Equal only for calls with equal signatures. It takes a few instructions, where making the signature would be a
+    /// noticeable part of a small call.
+    #[inline]
+    pub fn stamp(&self, layout: Option<&Layout>) -> Stamp {
+        let by = |it: &Reduction| {
+            (it.op as u64 | (it.compression as u64) << 8, [it.prescale, it.postscale].map(f64::to_bits))
+        };
+        let (kind, (options, [first, second])) = match self {
+            Self::Allreduce(reduction) => (0, by(reduction)),
+            Self::Reducescatter(reduction) => (1, by(reduction)),
+            Self::Broadcast { root } => (2, (0, [root.0.into(), 0])),
+            Self::Allgather => (3, (0, [0; 2])),
+            Self::Alltoall => (4, (0, [0; 2])),
+            Self::Barrier => (5, (0, [0; 2])),
+            Self::Subset(_) | Self::Refused(_) => return Stamp::hashed(self),
+        };
+        let shape = layout.map_or(&[][..], |layout| self.common_shape(layout));
+        if shape.len() > 4 {
+            return Stamp::hashed(&Signature::of(self, layout));
+        }
+        let tensor =
+            layout.map_or(0, |it| it.dtype() as u64 | u64::from(it.is_on_device()) << 8 | (shape.len() as u64) << 16);
+        let extent = |index: usize| shape.get(index).map_or(0, |&extent| extent as u64);
+        Stamp::exact([kind | options << 8 | tensor << 24, first, second, extent(0), extent(1), extent(2), extent(3)])
+    }
+
+    #[inline]
+    fn common_shape<'a>(&self, layout: &'a Layout) -> &'a [usize] {
+        layout.shape().get(usize::from(self.rows_vary())..).unwrap_or_default()
+    }
+
     /// Whether each rank may have its own number of rows.
     fn rows_vary(&self) -> bool {
         matches!(self, Self::Allgather | Self::Alltoall)
@@ -80,6 +132,7 @@ pub(crate) struct TensorSpec {
     pub dtype: DType,
     /// Without its first extent if the rows may vary.
     pub shape: Shape,
+    pub is_on_device: bool,
 }
 
 impl TensorSpec {
@@ -100,35 +153,20 @@ impl Signature {
         Self { kind, tensors: SmallVec::new() }
     }
 
-    #[inline]
-    pub fn of(kind: Kind, layout: &Layout) -> Result<Self> {
-        let mut signature = Self::new(kind);
-        signature.push(layout)?;
-        Ok(signature)
+    /// That of an in-order call, whose tensor the operation can take.
+    pub fn of(kind: &Kind, layout: Option<&Layout>) -> Self {
+        Self { kind: kind.clone(), tensors: layout.map(|layout| kind.spec(layout)).into_iter().collect() }
     }
 
     /// Adds a tensor, if the operation can take it.
     #[inline]
     pub fn push(&mut self, layout: &Layout) -> Result<()> {
-        let spec = self.spec(layout)?;
+        self.kind.accept(layout)?;
         if self.tensors.len() == MAX_GROUP {
             return Err(Error::misuse(format!("a group has at most {MAX_GROUP} tensors")));
         }
-        self.tensors.push(spec);
+        self.tensors.push(self.kind.spec(layout));
         Ok(())
-    }
-
-    #[inline]
-    pub fn spec(&self, layout: &Layout) -> Result<TensorSpec> {
-        layout.require_host()?;
-        if let Kind::Allreduce(reduction) | Kind::Reducescatter(reduction) = &self.kind {
-            reduction.validate(layout.dtype())?;
-        }
-        if layout.shape().is_empty() && (self.kind.rows_vary() || matches!(self.kind, Kind::Reducescatter(_))) {
-            return Err(Error::misuse("a scalar has no rows; give it the shape [1]"));
-        }
-        let shape = Shape::from_slice(&layout.shape()[usize::from(self.kind.rows_vary())..]);
-        Ok(TensorSpec { dtype: layout.dtype(), shape })
     }
 
     /// What differs first from `other`, and a way to show that about any signature.
@@ -143,8 +181,10 @@ impl Signature {
         };
         let which = if self.tensors.len() > 1 { format!(" of tensor {index}") } else { String::new() };
         let types_differ = self.tensors[index].dtype != other.tensors[index].dtype;
+        let places_differ = self.tensors[index].is_on_device != other.tensors[index].is_on_device;
         let show = move |it: &Self| match it.tensors.get(index) {
             None => it.kind.to_string(),
+            Some(spec) if places_differ => if spec.is_on_device { "a GPU" } else { "host memory" }.to_owned(),
             Some(spec) if types_differ => spec.dtype.to_string(),
             Some(spec) => {
                 let rows = it.kind.rows_vary().then(|| "*".to_owned());
@@ -154,7 +194,19 @@ impl Signature {
                 )
             }
         };
-        (format!("{}{which}", if types_differ { "types" } else { "shapes" }), Box::new(show))
+        (
+            format!(
+                "{}{which}",
+                if places_differ {
+                    "places"
+                } else if types_differ {
+                    "types"
+                } else {
+                    "shapes"
+                }
+            ),
+            Box::new(show),
+        )
     }
 }
 

@@ -1,6 +1,12 @@
 //! One suite of collectives, run through both APIs on every transport, algorithm and rank count.
 
 mod api;
+#[cfg(feature = "cuda")]
+mod gpu;
+#[cfg(feature = "cuda")]
+#[expect(dead_code)]
+#[path = "../../tests/job/processes.rs"]
+mod processes;
 mod reference;
 mod suite;
 #[path = "../../tests/job/threads.rs"]
@@ -29,7 +35,7 @@ fn on_threads(transport: TransportKind, host_id: fn(usize) -> Option<String>) {
     for (size, algorithm) in SIZES.into_iter().flat_map(|size| ALGORITHMS.map(|algorithm| (size, algorithm))) {
         println!("{size} ranks, {algorithm}");
         threads::run(size, chunked(transport, algorithm), move |rank, config| {
-            suite::run(Config { host_id: host_id(rank), ..config })
+            suite::run(Config { host_id: host_id(rank), ..config }, false)
         });
     }
 }
@@ -58,7 +64,7 @@ fn over_the_in_process_transport() {
 fn large_tensors_with_the_default_settings() {
     for host_id in [|_| None, unequal_hosts] {
         threads::run(4, Config::default(), move |rank, config| {
-            suite::run_large(Config { host_id: host_id(rank), ..config })
+            suite::run_large(Config { host_id: host_id(rank), ..config }, false)
         });
     }
 }
@@ -72,12 +78,12 @@ fn over_mpi() {
     let vars = Vars::of_process();
     if let Some(rank) = vars.count("OMPI_COMM_WORLD_RANK").unwrap().or(vars.count("PMI_RANK").unwrap()) {
         for algorithm in ALGORITHMS {
-            suite::run(chunked(TransportKind::Mpi, algorithm));
-            suite::run(Config { host_id: unequal_hosts(rank), ..chunked(TransportKind::Auto, algorithm) });
+            suite::run(chunked(TransportKind::Mpi, algorithm), false);
+            suite::run(Config { host_id: unequal_hosts(rank), ..chunked(TransportKind::Auto, algorithm) }, false);
         }
-        suite::run(chunked(TransportKind::Auto, Algorithm::Mpi));
+        suite::run(chunked(TransportKind::Auto, Algorithm::Mpi), false);
         for algorithm in [Algorithm::Auto, Algorithm::Mpi] {
-            suite::run_large(Config { host_id: unequal_hosts(rank), algorithm, ..Config::default() });
+            suite::run_large(Config { host_id: unequal_hosts(rank), algorithm, ..Config::default() }, false);
         }
         suite::run_large_on_parts_of_hosts(Config { host_id: Some((rank / 3).to_string()), ..Config::default() });
         return println!("conforms");

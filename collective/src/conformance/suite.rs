@@ -1,18 +1,18 @@
 //! What one rank does in the conformance suite.
 
-use super::api::Api;
+use super::api::{Api, Placed};
 use super::reference::{assert_reduced, input};
 use crate::{Buffer, Communicator, Compression, Config, DType, Op, Reduction, Tensor, World, bf16, f16};
 
 const LENS: [usize; 9] = [0, 1, 2, 7, 31, 127, 257, 1021, 9973];
 const OPS: [Op; 5] = [Op::Sum, Op::Average, Op::Min, Op::Max, Op::Product];
 
-pub(super) fn run(config: Config) {
+pub(super) fn run(config: Config, is_on_device: bool) {
     let mut comm = Communicator::new(config.clone()).unwrap();
     let world = World::new(config).unwrap();
     let (rank, size) = (world.rank(), world.size());
-    Rank::new(&mut comm, rank, size).check_all();
-    Rank::new(&mut world.all().clone(), rank, size).check_all();
+    Rank::new(&mut comm, rank, size, is_on_device).check_all();
+    Rank::new(&mut world.all().clone(), rank, size, is_on_device).check_all();
 
     // Two sets that overlap, and that take only a part of some hosts.
     for left_out in [0, size - 1].into_iter().filter(|_| size > 2) {
@@ -21,16 +21,16 @@ pub(super) fn run(config: Config) {
         assert_eq!(subset.as_ref().map(Communicator::rank), set.rank());
         if let Some(mut subset) = subset {
             let rank = subset.rank();
-            Rank::new(&mut subset, rank, size - 1).check_lens(&[0, 5, 1021]);
-            Rank::new(&mut set, rank, size - 1).check_lens(&[0, 5, 1021]);
+            Rank::new(&mut subset, rank, size - 1, is_on_device).check_lens(&[0, 5, 1021]);
+            Rank::new(&mut set, rank, size - 1, is_on_device).check_lens(&[0, 5, 1021]);
         }
     }
 }
 
-pub(super) fn run_large(config: Config) {
+pub(super) fn run_large(config: Config, is_on_device: bool) {
     let mut comm = Communicator::new(config).unwrap();
     let (rank, size) = (comm.rank(), comm.size());
-    let mut rank = Rank::new(&mut comm, rank, size);
+    let mut rank = Rank::new(&mut comm, rank, size, is_on_device);
     rank.allreduce(DType::F32, 2_500_009, Op::Average.into());
     rank.check_lens(&[100_003]);
 }
@@ -41,9 +41,24 @@ pub(super) fn run_large_on_parts_of_hosts(config: Config) {
     let world = World::new(config).unwrap();
     let mut set = world.process_set((0..world.size().min(6)).filter(|rank| rank % 3 < 2)).unwrap();
     if let (Some(rank), size) = (set.rank(), set.size()) {
-        (0..3).for_each(|_| Rank::new(&mut set, rank, size).allreduce(DType::F32, 2_500_009, Op::Sum.into()));
+        (0..3).for_each(|_| Rank::new(&mut set, rank, size, false).allreduce(DType::F32, 2_500_009, Op::Sum.into()));
     }
     world.barrier().unwrap();
+}
+
+/// The last rank joins before it has touched its GPU, and the others' results are as if it were not there.
+#[cfg(feature = "cuda")]
+pub(super) fn run_beside_joined_on_device(world: &World) {
+    let (rank, working, mut all) = (world.rank(), world.size() - 1, world.all().clone());
+    let cases = [DType::F32, DType::BF16, DType::I16, DType::U8, DType::Bool]
+        .into_iter()
+        .flat_map(|dtype| OPS.map(|op| (dtype, op)));
+    for (dtype, op) in cases.filter(|&(_, op)| rank < working && op != Op::Average) {
+        let inputs: Vec<_> = (0..working).map(|rank| input(dtype, rank, &[5003])).collect();
+        let result = Placed { api: &mut all, is_on_device: true }.allreduce(inputs[rank].clone(), op.into());
+        assert_reduced(&result.unwrap(), 0, &inputs, op.into());
+    }
+    world.join().unwrap();
 }
 
 fn bytes(tensor: &Tensor) -> &[u8] {
@@ -51,7 +66,7 @@ fn bytes(tensor: &Tensor) -> &[u8] {
 }
 
 struct Rank<'a> {
-    api: &'a mut dyn Api,
+    api: Placed<'a>,
     rank: usize,
     size: usize,
     /// Of all results that must be the same on every rank.
@@ -59,8 +74,8 @@ struct Rank<'a> {
 }
 
 impl<'a> Rank<'a> {
-    fn new(api: &'a mut dyn Api, rank: usize, size: usize) -> Self {
-        Self { api, rank, size, digest: blake3::Hasher::new() }
+    fn new(api: &'a mut dyn Api, rank: usize, size: usize, is_on_device: bool) -> Self {
+        Self { api: Placed { api, is_on_device }, rank, size, digest: blake3::Hasher::new() }
     }
 
     fn check_all(&mut self) {
@@ -136,7 +151,9 @@ impl<'a> Rank<'a> {
     fn extremes(&mut self) {
         for repeats in [1, 1500] {
             let halves = [40000.0, 65504.0, -65504.0, 6e-8].map(f16::from_f32).repeat(repeats);
-            let brains = [bf16::MAX, bf16::MIN, bf16::MIN_POSITIVE_SUBNORMAL].repeat(repeats);
+            // NCCL divides before it sums.
+            let tiny = if self.api.is_on_device { bf16::MIN_POSITIVE } else { bf16::MIN_POSITIVE_SUBNORMAL };
+            let brains = [bf16::MAX, bf16::MIN, tiny].repeat(repeats);
             for tensor in [Tensor::new(halves, &[4 * repeats]).unwrap(), Tensor::new(brains, &[3 * repeats]).unwrap()] {
                 assert!(self.api.allreduce(tensor.clone(), Op::Average.into()).unwrap() == tensor);
             }

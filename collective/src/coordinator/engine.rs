@@ -14,12 +14,12 @@ use super::fusion::{self, Batch};
 use super::negotiation::{Event, Negotiation, Task};
 use super::operation::{Contents, Operation};
 use crate::algorithm::Group;
+use crate::communicator::Executor;
 use crate::communicator::signature::{Kind, Signature};
-use crate::communicator::{Executor, Input};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::membership::{Blocked, Channel, ChannelId, Job, Nudge};
 use crate::rank::{Rank, RankSet};
-use crate::tensor::{Layout, Received, Slices};
+use crate::tensor::{self, Layout, Received};
 
 /// How many process sets' arrangements are kept.
 const MAX_GROUPS: usize = 256;
@@ -107,7 +107,7 @@ impl Engine {
             Event::Failed((operation, _), error) => operation.fail(&error),
             Event::JoinEnded((operation, _), last) => {
                 operation.contents.lock().last_joined = Some(last);
-                operation.succeed();
+                operation.finish();
             }
             Event::Warning(warning) => self.control.job.warn(warning),
             Event::Left => return self.deliver_orders().map(|()| Step::Left),
@@ -204,7 +204,12 @@ impl Engine {
             (self.control.job.config.deterministic, self.control.job.config.fusion_bytes);
         let batches = fusion::plan(tasks.iter().map(|task| (&*task.request, task.beside_joined)), |request| {
             let group = deterministic.then(|| self.group(&request.key.ranks));
-            if group.is_some_and(|group| self.executor.fusion_changes_bits(&group)) { 0 } else { fusion_bytes }
+            let is_on_device = || request.signature.tensors.iter().any(|tensor| tensor.is_on_device);
+            if group.is_some_and(|group| self.executor.fusion_changes_bits(&group) || is_on_device()) {
+                0
+            } else {
+                fusion_bytes
+            }
         });
         self.run.batches = batches.into();
         self.run.tasks.clear();
@@ -228,12 +233,21 @@ impl Engine {
         if !request.signature.tensors.is_empty() {
             let _span = debug_span!("transfer", first = %request, tensors = batch.len()).entered();
             let group = self.group(&request.key.ranks);
-            transfer(&mut self.executor, &group, &self.run.tasks, batch)?;
+            match transfer(&mut self.executor, &group, &self.run.tasks, batch) {
+                // All ranks have found that one of them lacks a GPU or NCCL. The operation's other batches still run.
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    let operations = batch.iter().flat_map(|&(index, _)| &self.run.tasks[index].0.own);
+                    operations.for_each(|operation| {
+                        operation.contents.lock().error = Some(error.clone().during(&operation.request))
+                    });
+                }
+                outcome => outcome?,
+            }
         }
         for &(index, _) in batch {
             let (task, items) = &mut self.run.tasks[index];
             *items -= 1;
-            task.own.take_if(|_| *items == 0).inspect(|operation| operation.succeed());
+            task.own.take_if(|_| *items == 0).inspect(|operation| operation.finish());
         }
         Ok(())
     }
@@ -254,6 +268,9 @@ fn transfer(
     let by_task = || batch.chunk_by(|a, b| a.0 == b.0).map(|items| (&tasks[items[0].0].0, items));
     let mut locked: SmallVec<[Option<MutexGuard<Contents>>; 2]> =
         by_task().map(|(task, _)| task.own.as_ref().map(|operation| operation.contents.lock())).collect();
+    if signature.tensors[first].is_on_device {
+        locked.iter().flatten().for_each(|contents| executor.gpu.wait_for(&contents.ready));
+    }
 
     if let (Kind::Allgather | Kind::Alltoall | Kind::Reducescatter(_), [Some(contents)]) =
         (&signature.kind, &mut locked[..])
@@ -273,7 +290,7 @@ fn transfer(
         return Ok(());
     }
 
-    let mut data = Slices::default();
+    let mut data = tensor::Batch::new(signature.tensors[first].is_on_device);
     for ((task, items), contents) in by_task().zip(&mut locked) {
         let Some(contents) = contents else {
             items
@@ -286,14 +303,11 @@ fn transfer(
         for (tensor, buffer) in candidates.filter(|(tensor, _)| wanted.next_if_eq(tensor).is_some()) {
             let view = buffer.view_mut().map_err(changed)?;
             unchanged(&task.request.signature, tensor, view.layout()).map_err(changed)?;
-            data.push(view.into_host_bytes()?);
+            data.push(view)?;
         }
     }
     match signature.kind {
-        Kind::Allreduce(reduction) if *beside_joined => {
-            executor.allreduce(group, Input::BesideJoined(&mut data), dtype, reduction)
-        }
-        Kind::Allreduce(reduction) => executor.allreduce(group, Input::Everyone(&mut data), dtype, reduction),
+        Kind::Allreduce(reduction) => executor.allreduce(group, &mut data, dtype, reduction, *beside_joined),
         Kind::Broadcast { root } => executor.broadcast(group, &mut data, root),
         _ => unreachable!("the root fails every other operation that a rank lacks"),
     }
@@ -301,7 +315,7 @@ fn transfer(
 
 /// The other ranks were promised the layout that the buffer had when it was submitted.
 fn unchanged(signature: &Signature, tensor: usize, layout: &Layout) -> Result<()> {
-    match signature.spec(layout)? == signature.tensors[tensor] {
+    match signature.kind.spec(layout) == signature.tensors[tensor] {
         true => Ok(()),
         false => Err(Error::misuse("its buffer changed its type or shape after it was submitted")),
     }

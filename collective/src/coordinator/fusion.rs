@@ -12,7 +12,7 @@ use crate::communicator::signature::Kind;
 /// One tensor of one operation, by their indices.
 pub(crate) type Item = (usize, usize);
 
-/// Items in ascending order. All have the same ranks, kind and element type.
+/// Items in ascending order. All have the same ranks, kind, element type and place.
 pub(crate) type Batch = SmallVec<[Item; 2]>;
 
 /// Each operation comes with whether some of its ranks have joined. A batch grows until `limit_bytes` of its first
@@ -32,8 +32,9 @@ pub(crate) fn plan<'a>(
         }
         for (tensor, spec) in signature.tensors.iter().enumerate() {
             let bytes = spec.len() * spec.dtype.bytes();
-            let (batch, room) =
-                open.entry((&request.key.ranks, &signature.kind, spec.dtype, beside_joined)).or_insert((0, 0));
+            let (batch, room) = open
+                .entry((&request.key.ranks, &signature.kind, spec.dtype, spec.is_on_device, beside_joined))
+                .or_insert((0, 0));
             if *room == 0 || bytes > *room {
                 (*batch, *room) = (batches.len(), limit_bytes(request));
                 batches.push(Batch::new());

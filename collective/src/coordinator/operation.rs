@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::message::Request;
 use crate::error::Error;
 use crate::rank::Rank;
-use crate::tensor::{Buffer, Received};
+use crate::tensor::{Buffer, Ready, Received};
 
 /// A caller's buffer, whose type the caller gets back by a downcast.
 pub(super) trait Owned: Buffer + Any + Send {}
@@ -21,6 +21,7 @@ impl<B: Buffer + Any + Send> Owned for B {}
 pub(super) struct Contents {
     /// Only a caller's thread takes these out, and so only a caller's thread drops them.
     pub buffers: SmallVec<[Box<dyn Owned>; 1]>,
+    pub ready: Ready,
     /// What an alltoall sends to each rank.
     pub splits: Vec<usize>,
     /// One for each buffer, if the operation makes new tensors.
@@ -46,14 +47,14 @@ impl Operation {
         self.is_done.load(Ordering::Acquire)
     }
 
-    pub fn succeed(&self) {
+    pub fn finish(&self) {
         self.is_done.store(true, Ordering::Release);
     }
 
     pub fn fail(&self, error: &Error) {
         if !self.is_done() {
             self.contents.lock().error = Some(error.clone().during(&self.request));
-            self.is_done.store(true, Ordering::Release);
+            self.finish();
         }
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::driver::Driver;
 use super::message::{Key, Label, Request};
 use super::operation::{Contents, Owned};
@@ -12,7 +14,7 @@ use super::pending::Pending;
 use crate::communicator::signature::{self, Kind, Signature};
 use crate::error::{Error, Result};
 use crate::rank::RankSet;
-use crate::tensor::{Buffer, Received, Reduction, Tensor};
+use crate::tensor::{Buffer, Place, Received, Reduction, Tensor};
 
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -174,18 +176,19 @@ impl ProcessSet {
     }
 
     fn describe(&self, contents: &mut Contents, signature: &mut Signature, splits: Option<&[usize]>) -> Result<()> {
+        let mut places = SmallVec::<[Place; 1]>::new();
         for buffer in &mut contents.buffers {
-            if matches!(signature.kind, Kind::Allreduce(_) | Kind::Broadcast { .. }) {
-                signature.push(buffer.view_mut()?.layout())?;
-                continue;
-            }
-            let view = buffer.view()?;
-            signature.push(view.layout())?;
+            let is_in_place = matches!(signature.kind, Kind::Allreduce(_) | Kind::Broadcast { .. });
+            let layout =
+                if is_in_place { buffer.view_mut()?.layout().clone() } else { buffer.view()?.layout().clone() };
+            signature.push(&layout)?;
             if signature.kind == Kind::Alltoall {
-                contents.splits = signature::splits(view.layout(), splits, self.size())?;
+                contents.splits = signature::splits(&layout, splits, self.size())?;
             }
+            places.extend((!places.contains(&layout.place())).then_some(layout.place()));
         }
-        Ok(())
+        // Only now, since giving a view may itself queue a wait on the tensor's stream.
+        places.into_iter().try_for_each(|place| contents.ready.mark(place, &self.handle.job().device))
     }
 
     pub(super) fn start<T>(

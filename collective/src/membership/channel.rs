@@ -21,6 +21,9 @@ use crate::transport::tcp::{Directory, Tcp};
 const SPIN: Duration = Duration::from_micros(5);
 /// ...then yields the processor between looks until this much time has passed, and then sleeps.
 const YIELD: Duration = Duration::from_micros(300);
+/// A yield that takes this long has given a whole time slice to a thread that computes. Waits then go straight to sleep
+/// for a while, since a thread that is woken gets the processor back at once.
+const HOGGED: Duration = Duration::from_millis(1);
 /// Spins between two looks at the clock.
 const SPINS_PER_CLOCK: u32 = 32;
 /// The longest sleep in an in-order call, since a rank that leaves wakes nobody.
@@ -70,6 +73,7 @@ pub(crate) struct Channel {
     remote: Option<Box<dyn Transport>>,
     boards: Option<[Board; 2]>,
     may_spin: bool,
+    no_yield_until: Option<Instant>,
     wait: Wait,
     /// The number of the in-order call under way, from 1. It stays 0 if the ranks leave by agreement instead.
     pub call: u64,
@@ -88,6 +92,7 @@ impl Channel {
             remote: None,
             boards: None,
             may_spin: !roster.is_crowded(job.rank),
+            no_yield_until: None,
             wait: Wait::default(),
             call: 0,
             task: "a World's operation",
@@ -256,10 +261,12 @@ impl Channel {
         let waited = now - *self.wait.since.get_or_insert(now);
         if self.may_spin && waited < SPIN {
             self.wait.spins = 0;
-        } else if waited < YIELD {
+        } else if waited < YIELD && self.no_yield_until.is_none_or(|until| now > until) {
             std::thread::yield_now();
+            let away = now.elapsed();
+            self.no_yield_until = (away > HOGGED).then(|| now + 10 * away.min(10 * HOGGED));
             // A yield that takes long has let another thread run on this processor.
-            if let Some(local) = self.local.as_ref().filter(|_| self.may_spin && now.elapsed() > SPIN / 2) {
+            if let Some(local) = self.local.as_ref().filter(|_| self.may_spin && away > SPIN / 2) {
                 local.avoid_neighbours();
             }
         } else if !self.wait.is_armed {
@@ -294,15 +301,20 @@ impl Channel {
         nudge.event.clear();
     }
 
-    /// Like [`wait_until`](Self::wait_until), for something that moves only while it is asked, and wakes nobody.
-    #[cfg(feature = "mpi")]
-    pub fn poll_until<T>(&mut self, mut attempt: impl FnMut() -> io::Result<Option<T>>) -> Result<T> {
+    /// Like [`wait_until`](Self::wait_until), for something that wakes nobody. The wait counts as being blocked only if
+    /// it `needs_peers`.
+    #[cfg(any(feature = "mpi", feature = "cuda"))]
+    pub fn poll_until<T>(&mut self, needs_peers: bool, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let mut found = None;
         self.wait_until(|channel| {
-            found = attempt().or_could_not("run a collective of MPI").map_err(|error| channel.job.fail_here(error))?;
+            found = attempt()?;
             if found.is_none() && channel.wait.is_armed {
                 let waited = channel.wait.since.map_or(Duration::ZERO, |since| since.elapsed());
-                channel.idle(None, Some(Instant::now() + nap(waited)))?;
+                channel.job.check_call(channel.call)?;
+                if needs_peers {
+                    channel.report(waited);
+                }
+                os::poll(&mut [readable(&channel.job.alarm)], Some(nap(waited)));
                 channel.disarm();
             }
             Ok(found.is_some())
@@ -330,7 +342,7 @@ impl Channel {
     }
 }
 
-/// The sleep between two looks at MPI. It adds a few percent at most to a wait, and little load to a long one.
+/// The sleep between two looks at MPI or a GPU. It adds a few percent at most to a wait, and little load to a long one.
 fn nap(waited: Duration) -> Duration {
     (waited / 32).min(Duration::from_millis(2))
 }

@@ -74,6 +74,8 @@ pub(crate) struct State {
     pub is_whole: bool,
     /// How many in-order calls this rank has finished. Its goodbye tells the others.
     pub calls: AtomicU64,
+    /// The GPU that this rank uses, once it has used one.
+    pub device: OnceLock<usize>,
     /// That of the thread that made the job.
     pub(super) activity: Arc<Activity>,
     subsets: Mutex<Vec<Weak<State>>>,
@@ -148,15 +150,24 @@ impl State {
 
     /// The error for a link to `peer` that broke during the in-order call number `call`.
     pub(super) fn explain(&self, peer: Rank, call: u64, cause: std::io::Error) -> Error {
+        let me = self.roster.member(self.rank).describe();
+        let verdict = self.verdict(call).err();
+        verdict.unwrap_or_else(|| self.fail(lost(&self.roster, peer, &format!("cannot be reached from {me}: {cause}"))))
+    }
+
+    /// Like [`fail_here`](Self::fail_here), for an error that the loss of some rank may be behind.
+    #[cfg(feature = "cuda")]
+    pub fn explain_own(&self, error: Error) -> Error {
+        self.verdict(0).err().unwrap_or_else(|| self.fail_here(error))
+    }
+
+    fn verdict(&self, call: u64) -> Result<()> {
         let deadline = Instant::now() + VERDICT;
         while Instant::now() < deadline {
-            if let Err(error) = self.check_call(call) {
-                return error;
-            }
+            self.check_call(call)?;
             os::poll(&mut [readable(&self.alarm)], Some(VERDICT / 50));
         }
-        let me = self.roster.member(self.rank).describe();
-        self.fail(lost(&self.roster, peer, &format!("cannot be reached from {me}: {cause}")))
+        Ok(())
     }
 
     /// Tells the user, who may have set up no tracing.
@@ -252,6 +263,7 @@ impl Job {
             mpi,
             is_whole,
             calls: AtomicU64::new(0),
+            device: OnceLock::new(),
             activity: Activity::of_this_thread(),
             subsets: Mutex::default(),
             origin: Origin::here(),

@@ -1,11 +1,14 @@
 //! Element types, buffers and reduction kernels.
 
 mod buffer;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod dtype;
 pub(crate) mod kernel;
 mod op;
 mod owned;
 mod slices;
+mod span;
 mod view;
 
 pub use buffer::Buffer;
@@ -13,5 +16,6 @@ pub use dtype::{DType, Element};
 pub use op::{Compression, Op, Reduction};
 pub use owned::{Received, Tensor};
 pub(crate) use slices::Slices;
+pub(crate) use span::{Batch, Ready, Span};
 pub(crate) use view::Shape;
 pub use view::{Device, Layout, Place, View, ViewMut};

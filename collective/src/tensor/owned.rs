@@ -1,23 +1,34 @@
 //! Tensors that own their elements, as the collectives that make new ones return them.
 
+#[cfg(feature = "cuda")]
+use super::cuda::Memory;
 use super::dtype::Storage;
 use super::view::element_count;
-use super::{Buffer, DType, Element, Shape, View, ViewMut};
+use super::{Buffer, DType, Element, Place, Shape, View, ViewMut};
 use crate::error::{Error, ErrorKind, Result};
 
-/// A dense, row-major tensor whose element type is known at run time.
-#[derive(Clone, Debug, PartialEq)]
+/// A dense, row-major tensor whose element type and place are known at run time.
+///
+/// Cloning or comparing one that is on a device copies it, and panics if that fails.
+#[derive(Debug)]
 pub struct Tensor {
     dtype: DType,
     shape: Shape,
-    storage: Storage,
+    elements: Elements,
+}
+
+#[derive(Debug)]
+enum Elements {
+    Host(Storage),
+    #[cfg(feature = "cuda")]
+    Device(Memory),
 }
 
 impl Tensor {
     /// Gives `values` a shape, without copying them.
     pub fn new<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self> {
         View::new(&values).with_shape(shape)?;
-        Ok(Self { dtype: T::DTYPE, shape: shape.into(), storage: T::store(values) })
+        Ok(Self { dtype: T::DTYPE, shape: shape.into(), elements: Elements::Host(T::store(values)) })
     }
 
     /// A tensor of zeros in host memory.
@@ -25,7 +36,7 @@ impl Tensor {
         let storage = Storage::zeros(dtype, element_count(shape)?).ok_or_else(|| {
             Error::new(ErrorKind::System, format!("there is no memory for a {dtype} tensor of shape {shape:?}"))
         })?;
-        Ok(Self { dtype, shape: shape.into(), storage })
+        Ok(Self { dtype, shape: shape.into(), elements: Elements::Host(storage) })
     }
 
     /// The type of the elements.
@@ -38,16 +49,30 @@ impl Tensor {
         &self.shape
     }
 
-    /// The elements. It is an error if `T` is not their type.
+    /// Where the elements are. On a device, their stream is the default one.
+    pub fn place(&self) -> Place {
+        match &self.elements {
+            Elements::Host(_) => Place::Host,
+            #[cfg(feature = "cuda")]
+            Elements::Device(memory) => Place::Device(super::Device::cuda(memory.context.ordinal, 0)),
+        }
+    }
+
+    /// The elements. It is an error if `T` is not their type, or they are not in host memory.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.require::<T>()?;
         Ok(bytemuck::checked::cast_slice(self.view()?.into_host_bytes()?))
     }
 
-    /// The elements, without a copy. It is an error if `T` is not their type.
+    /// The elements, without a copy. It is an error if `T` is not their type, or they are not in host memory.
     pub fn into_vec<T: Element>(self) -> Result<Vec<T>> {
         self.require::<T>()?;
-        Ok(T::retrieve(self.storage).expect("the storage is of type `dtype`"))
+        self.view()?.into_host_bytes()?;
+        match self.elements {
+            Elements::Host(storage) => Ok(T::retrieve(storage).expect("the storage is of type `dtype`")),
+            #[cfg(feature = "cuda")]
+            Elements::Device(_) => unreachable!("it has host bytes"),
+        }
     }
 
     fn require<T: Element>(&self) -> Result<()> {
@@ -58,13 +83,82 @@ impl Tensor {
     }
 }
 
+#[cfg(feature = "cuda")]
+impl Tensor {
+    pub(crate) fn on_device(dtype: DType, shape: &[usize], memory: Memory) -> Self {
+        assert_eq!(shape.iter().product::<usize>() * dtype.bytes(), memory.bytes());
+        Self { dtype, shape: shape.into(), elements: Elements::Device(memory) }
+    }
+
+    pub(super) fn into_memory<T: Element>(self) -> Result<Option<Memory>> {
+        self.require::<T>()?;
+        Ok(if let Elements::Device(memory) = self.elements { Some(memory) } else { None })
+    }
+}
+
+#[cfg_attr(feature = "cuda", allow(unsafe_code))]
 impl Buffer for Tensor {
     fn view(&self) -> Result<View<'_>> {
-        self.storage.buffer().view()?.with_shape(&self.shape)
+        let view = match &self.elements {
+            Elements::Host(storage) => storage.buffer().view()?,
+            #[cfg(feature = "cuda")]
+            // SAFETY: the memory is borrowed, and the default stream always exists.
+            Elements::Device(memory) => unsafe {
+                View::from_device(
+                    self.dtype,
+                    memory.address(),
+                    self.shape.iter().product(),
+                    super::Device::cuda(memory.context.ordinal, 0),
+                )
+            },
+        };
+        view.with_shape(&self.shape)
     }
 
     fn view_mut(&mut self) -> Result<ViewMut<'_>> {
-        self.storage.buffer_mut().view_mut()?.with_shape(&self.shape)
+        let view = match &mut self.elements {
+            Elements::Host(storage) => storage.buffer_mut().view_mut()?,
+            #[cfg(feature = "cuda")]
+            // SAFETY: the memory is borrowed mutably, and the default stream always exists.
+            Elements::Device(memory) => unsafe {
+                ViewMut::from_device(
+                    self.dtype,
+                    memory.address(),
+                    self.shape.iter().product(),
+                    super::Device::cuda(memory.context.ordinal, 0),
+                )
+            },
+        };
+        view.with_shape(&self.shape)
+    }
+}
+
+impl Clone for Tensor {
+    fn clone(&self) -> Self {
+        match &self.elements {
+            Elements::Host(storage) => {
+                Self { dtype: self.dtype, shape: self.shape.clone(), elements: Elements::Host(storage.clone()) }
+            }
+            #[cfg(feature = "cuda")]
+            Elements::Device(memory) => {
+                Self::copy_to_device(self, memory.context.ordinal).expect("a tensor could not be cloned")
+            }
+        }
+    }
+}
+
+/// Tensors are equal if their types, shapes and elements are, wherever they are.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.elements, &other.elements) {
+            (Elements::Host(mine), Elements::Host(theirs)) => self.shape == other.shape && mine == theirs,
+            #[cfg(feature = "cuda")]
+            _ => {
+                let [mine, theirs] =
+                    [self, other].map(|it| Self::copy_to_host(it).expect("a tensor could not be read"));
+                mine == theirs
+            }
+        }
     }
 }
 
@@ -72,7 +166,7 @@ impl Buffer for Tensor {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Received {
-    /// The rows, ordered by sender.
+    /// The rows, ordered by sender, in the place of the input.
     pub tensor: Tensor,
     /// How many rows came from each sender.
     pub splits: Vec<usize>,

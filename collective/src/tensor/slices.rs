@@ -22,9 +22,8 @@ pub(crate) struct Slices<'a> {
 impl<'a> Slices<'a> {
     #[inline]
     pub fn one(slice: &'a mut [u8]) -> Self {
-        let mut slices = Self::default();
-        slices.push(slice);
-        slices
+        let bytes = slice.len();
+        Self { parts: SmallVec::from_buf_and_len([(0, slice)], usize::from(bytes > 0)), bytes, has_gaps: false }
     }
 
     #[inline]

@@ -3,8 +3,8 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Buffer, DType, Element};
-use crate::error::{Error, ErrorKind, Result};
+use super::{Batch, Buffer, DType, Element, Slices, Span};
+use crate::error::{Error, Result};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
@@ -96,14 +96,8 @@ impl Layout {
     }
 
     #[inline]
-    pub(crate) fn require_host(&self) -> Result<()> {
-        match self.place {
-            Place::Host => Ok(()),
-            Place::Device(Device { ordinal, .. }) => Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("the tensor is on CUDA device {ordinal}, and this build handles host memory only"),
-            )),
-        }
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.place != Place::Host
     }
 }
 
@@ -141,14 +135,18 @@ macro_rules! view_methods {
         impl<'a> $view<'a> {
             /// A one-dimensional view of elements in native byte order. They need no alignment.
             pub fn from_bytes(dtype: DType, bytes: $bytes) -> Result<Self> {
-                Ok(Self { layout: Layout::of_bytes(dtype, bytes)?, address: bytes.as_ptr().addr(), host: bytes })
+                Ok(Self {
+                    layout: Layout::of_bytes(dtype, bytes)?,
+                    address: bytes.as_ptr().expose_provenance(),
+                    host: bytes,
+                })
             }
 
             /// A one-dimensional view of `len` elements in a device's memory.
             ///
             /// # Safety
             ///
-            /// For the lifetime `'a`, `address` must point to that many elements on `device`, which are used as the
+            /// For the lifetime `'a`, `address` must point to that many aligned elements on `device`, which are used as the
             /// rules for a borrowed slice allow, and the device's stream must exist.
             pub unsafe fn from_device(dtype: DType, address: usize, len: usize, device: Device) -> Self {
                 Self { layout: Layout::flat(dtype, len, Place::Device(device)), address, host: Default::default() }
@@ -172,8 +170,11 @@ macro_rules! view_methods {
 
             #[inline]
             pub(crate) fn into_host_bytes(self) -> Result<$bytes> {
-                self.layout.require_host()?;
-                Ok(self.host)
+                if self.layout.is_on_device() { Err(Error::misuse("the tensor is on a device")) } else { Ok(self.host) }
+            }
+
+            pub(crate) fn span(&self) -> Span {
+                Span { address: Some(self.address), bytes: self.layout.len() * self.layout.dtype.bytes() }
             }
         }
     };
@@ -187,7 +188,7 @@ impl<'a> View<'a> {
     #[inline]
     pub fn new<T: Element>(values: &'a [T]) -> Self {
         let layout = Layout::flat(T::DTYPE, values.len(), Place::Host);
-        Self { layout, address: values.as_ptr().addr(), host: bytemuck::cast_slice(values) }
+        Self { layout, address: values.as_ptr().expose_provenance(), host: bytemuck::cast_slice(values) }
     }
 
     /// The elements' bytes, if they are in host memory.
@@ -204,7 +205,20 @@ impl<'a> ViewMut<'a> {
         // SAFETY: elements have no padding, and any bytes make a valid element, except for `bool`. These bytes never
         // leave the crate, which writes to a `Bool` tensor only copies, minima and maxima of other `Bool` tensors.
         let host = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast::<u8>(), size_of_val(values)) };
-        Self { layout, address: host.as_ptr().addr(), host }
+        Self { layout, address: host.as_ptr().expose_provenance(), host }
+    }
+}
+
+impl ViewMut<'_> {
+    /// The layout, and the tensor as a batch of its own.
+    #[inline]
+    pub(crate) fn as_batch(&mut self) -> (&Layout, Batch<'_>) {
+        let batch = if self.layout.is_on_device() {
+            Batch::Device(vec![self.span()])
+        } else {
+            Batch::Host(Slices::one(self.host))
+        };
+        (&self.layout, batch)
     }
 }
 

@@ -5,7 +5,7 @@ use std::thread::ThreadId;
 
 use sirtaki::*;
 
-use crate::{assert_fails, with_communicators, with_worlds};
+use crate::{assert_fails, with_worlds};
 
 #[test]
 fn handles_cross_threads() {
@@ -62,7 +62,7 @@ fn a_buffer_may_learn_its_type_at_run_time() {
 }
 
 #[derive(Debug)]
-struct OnDevice;
+pub struct OnDevice;
 
 #[allow(unsafe_code)]
 impl Buffer for OnDevice {
@@ -77,6 +77,7 @@ impl Buffer for OnDevice {
     }
 }
 
+#[cfg(not(feature = "cuda"))]
 #[test]
 fn a_buffer_on_a_device_fits_the_same_calls() {
     let view = OnDevice.view().unwrap();
@@ -87,7 +88,9 @@ fn a_buffer_on_a_device_fits_the_same_calls() {
     with_worlds(2, |world| {
         assert_fails(world.allreduce("w", OnDevice, Op::Sum), ErrorKind::Unsupported, "CUDA device 3")
     });
-    with_communicators(2, |mut comm| assert_fails(comm.allgather(&OnDevice), ErrorKind::Unsupported, "CUDA device 3"));
+    crate::with_communicators(2, |mut comm| {
+        assert_fails(comm.allgather(&OnDevice), ErrorKind::Unsupported, "CUDA device 3")
+    });
 }
 
 #[test]

@@ -4,6 +4,8 @@ mod buffers;
 mod coordinator;
 mod disagreement;
 mod failure;
+#[cfg(feature = "cuda")]
+mod gpu;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod processes;

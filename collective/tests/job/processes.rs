@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 use rustix::process::{Pid, Signal, kill_process};
 use sirtaki::Rendezvous;
 
-use crate::threads::DEADLINE;
+use super::threads::DEADLINE;
 
 const ROLE: &str = "SIRTAKI_TEST_ROLE";
 const MARK: &str = "rank says: ";
@@ -25,7 +25,7 @@ pub fn say(line: impl std::fmt::Display) {
 pub fn command(launcher: &[&str], role: &str) -> Command {
     let mut command = Command::new("env");
     command.args(launcher).arg(std::env::current_exe().unwrap()).env(ROLE, role);
-    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
     command
 }
 

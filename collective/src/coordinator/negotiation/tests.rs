@@ -12,7 +12,7 @@ use crate::communicator::signature::Signature;
 use crate::tensor::{Op, View};
 
 pub(in crate::coordinator) fn allreduce(name: &str, ranks: RankSet, len: usize) -> Arc<Request> {
-    let signature = Signature::of(Kind::Allreduce(Op::Sum.into()), View::new(&vec![0f32; len]).layout()).unwrap();
+    let signature = Signature::of(&Kind::Allreduce(Op::Sum.into()), Some(View::new(&vec![0f32; len]).layout()));
     Arc::new(Request { key: Arc::new(Key { ranks, label: Label::Named(name.into()) }), signature })
 }
 

@@ -58,6 +58,7 @@ impl Reducer {
     }
 
     /// Combines `operands` from first to last, and stores the result in the one or two that are targets.
+    #[inline]
     pub fn fold(&self, operands: &mut [Operand<'_>]) {
         // A block fills half of the AVX2 registers.
         match self.dtype {
@@ -76,6 +77,7 @@ impl Reducer {
         }
     }
 
+    #[inline(never)]
     fn fold_as<T: Lane, const BLOCK: usize>(&self, operands: &mut [Operand<'_>]) {
         let ranks: usize = operands.iter().map(|operand| operand.ranks).sum();
         // Scaling by a power of two is exact, and keeps a sum of bf16 values within the range of f32.

@@ -2,13 +2,31 @@
 
 use std::sync::LazyLock;
 
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
-/// What the compiler cannot vectorize by itself.
+use super::lane::map;
+
+/// What the compiler cannot vectorize well by itself.
 pub(super) trait Isa: Copy {
     fn widen<const N: usize>(self, values: [f16; N]) -> [f32; N];
     fn narrow<const N: usize>(self, values: [f32; N]) -> [f16; N];
+
+    #[inline(always)]
+    fn widen_bf16<const N: usize>(self, values: [bf16; N]) -> [f32; N] {
+        map(values, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    }
+
+    /// Without branches, unlike the conversion of `half`.
+    #[inline(always)]
+    fn narrow_bf16<const N: usize>(self, values: [f32; N]) -> [bf16; N] {
+        map(values, |value| {
+            let bits = value.to_bits();
+            let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+            let quiet_nan = bits | 0x0040_0000;
+            bf16::from_bits((if value.is_nan() { quiet_nan } else { to_nearest_even } >> 16) as u16)
+        })
+    }
 }
 
 /// A loop to compile once for each instruction set. `run` and all that it calls must be `#[inline(always)]`.
@@ -88,7 +106,9 @@ mod x86 {
 
     use bytemuck::cast;
 
-    use super::*;
+    use half::{bf16, f16};
+
+    use super::{Baseline, Isa, Kernel};
 
     macro_rules! level {
         ($name:ident, [$($feature:tt),*], $lanes:literal lanes by $widen:ident and $narrow:ident, else $smaller:expr) => {
@@ -133,8 +153,55 @@ mod x86 {
                     }
                     narrow
                 }
+
+                #[inline(always)]
+                fn widen_bf16<const N: usize>(self, values: [bf16; N]) -> [f32; N] {
+                    if !N.is_multiple_of(8) {
+                        return Baseline.widen_bf16(values);
+                    }
+                    let mut wide = [0.0; N];
+                    for (wide, values) in wide.as_chunks_mut::<8>().0.iter_mut().zip(values.as_chunks::<8>().0) {
+                        // SAFETY: `self` proves that the instructions exist.
+                        *wide = cast(unsafe { _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(*values))) });
+                    }
+                    wide
+                }
+
+                #[inline(always)]
+                fn narrow_bf16<const N: usize>(self, values: [f32; N]) -> [bf16; N] {
+                    if !N.is_multiple_of(16) {
+                        return Baseline.narrow_bf16(values);
+                    }
+                    let (mut narrow, pairs) = ([bf16::ZERO; N], values.as_chunks::<16>().0);
+                    for (narrow, pair) in narrow.as_chunks_mut::<16>().0.iter_mut().zip(pairs) {
+                        let [low, high]: [__m256; 2] = cast(*pair);
+                        // SAFETY: `self` proves that the instructions exist.
+                        *narrow = cast(unsafe {
+                            _mm256_permute4x64_epi64::<0b1101_1000>(_mm256_packus_epi32(round(low), round(high)))
+                        });
+                    }
+                    narrow
+                }
             }
         };
+    }
+
+    /// The bits of the nearest bf16 in each word, as [`Isa::narrow_bf16`] finds them.
+    ///
+    /// # Safety
+    ///
+    /// The processor must have AVX2.
+    #[inline(always)]
+    unsafe fn round(values: __m256) -> __m256i {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bits = _mm256_castps_si256(values);
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let to_nearest_even = _mm256_add_epi32(bits, _mm256_add_epi32(is_odd, _mm256_set1_epi32(0x7fff)));
+            let quiet_nan = _mm256_or_si256(bits, _mm256_set1_epi32(0x0040_0000));
+            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(values, values));
+            _mm256_srli_epi32::<16>(_mm256_blendv_epi8(to_nearest_even, quiet_nan, is_nan))
+        }
     }
 
     level!(Avx2, ["avx2", "f16c"], 8 lanes by _mm256_cvtph_ps and _mm256_cvtps_ph, else Baseline);

@@ -103,22 +103,16 @@ impl Lane for f16 {
     }
 }
 
-/// Written without branches, unlike the conversions of `half`, so that they become vector code.
 impl Lane for bf16 {
     type Number = f32;
 
     #[inline(always)]
-    fn widen<const N: usize>(_: impl Isa, values: [Self; N]) -> [f32; N] {
-        map(values, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    fn widen<const N: usize>(isa: impl Isa, values: [Self; N]) -> [f32; N] {
+        isa.widen_bf16(values)
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(_: impl Isa, values: [f32; N]) -> [Self; N] {
-        map(values, |value| {
-            let bits = value.to_bits();
-            let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-            let quiet_nan = bits | 0x0040_0000;
-            bf16::from_bits((if value.is_nan() { quiet_nan } else { to_nearest_even } >> 16) as u16)
-        })
+    fn narrow<const N: usize>(isa: impl Isa, values: [f32; N]) -> [Self; N] {
+        isa.narrow_bf16(values)
     }
 }

@@ -43,13 +43,13 @@ impl Dataset {
     }
 
     /// Images with pixels from 0 to 1, and their labels.
-    pub fn batch(&self, samples: impl Iterator<Item = usize>) -> Result<(Tensor, Tensor)> {
+    pub fn batch(&self, samples: impl Iterator<Item = usize>, device: &Device) -> Result<(Tensor, Tensor)> {
         let (mut images, mut labels) = (Vec::new(), Vec::new());
         for sample in samples {
             images.extend(self.images[sample * PIXELS..][..PIXELS].iter().map(|&pixel| f32::from(pixel) / 255.0));
             labels.push(u32::from(self.labels[sample]));
         }
-        Ok((Tensor::from_vec(images, (labels.len(), PIXELS), &Device::Cpu)?, Tensor::new(labels, &Device::Cpu)?))
+        Ok((Tensor::from_vec(images, (labels.len(), PIXELS), device)?, Tensor::new(labels, device)?))
     }
 }
 

@@ -39,6 +39,9 @@ struct Options {
     /// End each epoch after this many steps
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
+    /// `cuda` takes the GPU of the local rank, in a build with the `cuda` feature
+    #[arg(long, default_value = "cpu", value_parser = ["cpu", "cuda"])]
+    device: String,
     /// Where the data set is, or is downloaded to [default: Debian's copy, else ~/.cache/sirtaki/fashion-mnist]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
@@ -50,6 +53,7 @@ struct Options {
 fn main() -> Result<()> {
     let options = Options::parse();
     let world = sirtaki::init()?; // Sirtaki: join the job.
+    let device = device(&options.device, &world)?;
     let folder = options.data.clone().map_or_else(download::default_folder, Ok)?;
     if world.local_rank() == 0 {
         download::missing_files(&folder, &options.mirror)?;
@@ -65,7 +69,7 @@ fn main() -> Result<()> {
     );
 
     let variables = VarMap::new();
-    let model = model(VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu))?;
+    let model = model(VarBuilder::from_varmap(&variables, DType::F32, &device))?;
     broadcast_variables(&world, &variables, 0)?; // Sirtaki: start from the same weights.
     let optimizer = AdamW::new_lr(variables.all_vars(), options.learning_rate)?;
     let mut optimizer = DistributedOptimizer::wrap(optimizer, &world, &variables); // Sirtaki: average the gradients.
@@ -77,7 +81,7 @@ fn main() -> Result<()> {
         let (bar, start, mut total_loss) = (progress_bar(&world, steps)?, Instant::now(), 0.0);
         for (step, batch) in (0..steps).zip(order.chunks(options.batch_size)) {
             let batch = &batch[share(&world, batch.len())]; // Sirtaki: take a part of each batch.
-            let (images, labels) = train.batch(batch.iter().copied())?;
+            let (images, labels) = train.batch(batch.iter().copied(), &device)?;
             // Weighted, so that the ranks' average is the whole batch's mean even if their parts are unequal.
             let weight = (batch.len() * world.size()) as f64 / options.batch_size as f64;
             let loss = (loss::cross_entropy(&model.forward(&images)?, &labels)? * weight)?;
@@ -92,7 +96,7 @@ fn main() -> Result<()> {
         bar.finish_and_clear();
 
         let [loss] = world.allreduce("loss", [total_loss / steps as f32], Op::Average)?.wait()?;
-        accuracy = evaluate(&world, &model, &test)?;
+        accuracy = evaluate(&world, &model, &test, &device)?;
         if world.rank() == 0 {
             println!("epoch {}: loss {loss:.3}, test accuracy {accuracy:.1}%, {speed:.0} samples/s", epoch + 1);
         }
@@ -101,6 +105,15 @@ fn main() -> Result<()> {
         println!("test accuracy: {accuracy:.1}%");
     }
     Ok(())
+}
+
+fn device(name: &str, world: &World) -> Result<Device> {
+    match name {
+        "cpu" => Ok(Device::Cpu),
+        #[cfg(feature = "cuda")]
+        "cuda" => Ok(Device::new_cuda(sirtaki::cuda::default_device(world.local_rank())?)?),
+        _ => anyhow::bail!("rank {}: --device {name} needs a build with `--features {name}`", world.rank()),
+    }
 }
 
 fn model(variables: VarBuilder) -> Result<impl Module + use<>> {
@@ -118,8 +131,8 @@ fn share(world: &World, len: usize) -> Range<usize> {
 }
 
 /// The percentage of `test` that the model gets right. Each rank checks its part.
-fn evaluate(world: &World, model: &impl Module, test: &Dataset) -> Result<f32> {
-    let (images, labels) = test.batch(share(world, test.len()))?;
+fn evaluate(world: &World, model: &impl Module, test: &Dataset, device: &Device) -> Result<f32> {
+    let (images, labels) = test.batch(share(world, test.len()), device)?;
     let correct =
         model.forward(&images)?.argmax(1)?.eq(&labels)?.to_dtype(DType::F32)?.sum_all()?.to_scalar::<f32>()?;
     let [correct] = world.allreduce("correct", [correct], Op::Sum)?.wait()?;

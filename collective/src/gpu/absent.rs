@@ -1,0 +1,38 @@
+//! Stands in for the GPU in a build without the `cuda` feature.
+//!
+//! Such a build refuses device tensors when they are submitted. It gets here only if it has joined, and ranks of
+//! another build then reduce theirs.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use crate::algorithm::{Group, Mover};
+use crate::error::{Error, ErrorKind, Result};
+use crate::membership::Job;
+use crate::tensor::{DType, Ready, Reduction, Span, Tensor};
+
+#[derive(Default)]
+pub(crate) struct Gpu(());
+
+macro_rules! refusals {
+    ($($name:ident($($type:ty),*) -> $result:ty;)*) => {$(
+        pub unsafe fn $name(&mut self, mover: &mut Mover, _: &Group, $(_: $type),*) -> Result<$result> {
+            Err(mover.channel.job.fail_here(Error::new(ErrorKind::System, "was built without the `cuda` feature")))
+        }
+    )*};
+}
+
+impl Gpu {
+    pub fn wait_for(&mut self, _: &Ready) {}
+
+    pub fn close(&mut self, _: &Job) {}
+
+    refusals! {
+        allocate(DType, &[usize]) -> Tensor;
+        allreduce(&[Span], DType, Reduction, bool) -> ();
+        broadcast(&[Span], usize) -> ();
+        reducescatter([Span; 2], &[Range<usize>], (DType, Reduction)) -> ();
+        allgather([Span; 2], &[Range<usize>]) -> ();
+        alltoall([Span; 2], [&[usize]; 2]) -> ();
+    }
+}

@@ -1,0 +1,342 @@
+//! Which way a group's data goes, in what form, and where each tensor lies on the way.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::algorithm::{consecutive, piece};
+use crate::config::{Algorithm, Config, GpuTransport};
+use crate::tensor::kernel::{Reducer, Wire};
+use crate::tensor::{Compression, DType, Op, Reduction, Span};
+
+/// Tensors start on multiples of this in the fusion buffer, so that the kernels can use their widest accesses.
+const ALIGNMENT: usize = 16;
+
+/// The driver takes a table of this many tensors without waiting for the stream, which may be waiting for a lost rank.
+const MAX_ENTRIES: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Route {
+    /// Through pinned memory and the host's collectives.
+    Staged,
+    /// One NCCL communicator.
+    Flat,
+    /// NCCL within each host. Between hosts, NCCL or else staging.
+    Hierarchical { is_staged: bool },
+}
+
+impl Route {
+    /// NCCL refuses ranks that share a GPU. On its own it already suits its schedule to the hosts, so it is the default.
+    pub fn choose(config: &Config, hosts: usize, shares_gpu: bool) -> Self {
+        match config.gpu_transport {
+            GpuTransport::Host => Self::Staged,
+            GpuTransport::Auto if shares_gpu => Self::Staged,
+            _ if hosts == 1 => Self::Flat,
+            GpuTransport::NcclAndHost => Self::Hierarchical { is_staged: true },
+            _ if config.algorithm == Algorithm::Hierarchical => Self::Hierarchical { is_staged: false },
+            _ => Self::Flat,
+        }
+    }
+}
+
+/// What the kernels do to an element besides scaling it. The numbers are those of `kernels.cu`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Coding {
+    Value = 0,
+    /// A float as an integer of the same order with NaN first or last, since NCCL's minimum and maximum drop NaNs.
+    KeyForMin = 1,
+    KeyForMax = 2,
+    /// As a [`Wire`] sends integers that are averaged.
+    Mean = 3,
+}
+
+/// The form in which elements lie in the fusion buffer: one that NCCL and our own kernels can both reduce.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Format {
+    pub tensor: DType,
+    pub reducer: Reducer,
+    pub element_bytes: usize,
+    pub coding: Coding,
+    pub prescale: f64,
+    pub postscale: f64,
+}
+
+impl Format {
+    /// For data that is only copied.
+    pub fn bytes() -> Self {
+        Self::new(DType::U8, Op::Max.into(), 1, Route::Flat)
+    }
+
+    pub fn new(tensor: DType, reduction: Reduction, ranks: usize, route: Route) -> Self {
+        let Reduction { op, compression, mut prescale, postscale } = reduction;
+        let on_host = Wire::new(tensor, reduction, ranks);
+        let key = if tensor == DType::F64 { DType::I64 } else { DType::I32 };
+        let (dtype, coding) = match (on_host.reducer.dtype, op) {
+            (_, Op::Min) if tensor.is_float() => (key, Coding::KeyForMin),
+            (_, Op::Max) if tensor.is_float() => (key, Coding::KeyForMax),
+            (wide, Op::Average) if !tensor.is_float() => (wide, Coding::Mean),
+            // NCCL divides before it sums, and a small f16 would vanish.
+            (DType::F16, Op::Average) if route != Route::Staged && compression != Compression::F16 => {
+                (DType::F32, Coding::Value)
+            }
+            (DType::I16 | DType::U16, _) => (DType::I32, Coding::Value),
+            (same, _) => (same, Coding::Value),
+        };
+        let mut op = on_host.reducer.op;
+        // Averages of unequal hosts cannot be averaged again.
+        if op == Op::Average && matches!(route, Route::Hierarchical { .. }) {
+            (op, prescale) = (Op::Sum, prescale / ranks as f64);
+        }
+        let element_bytes = if coding == Coding::Mean { on_host.element_bytes } else { dtype.bytes() };
+        Self { tensor, reducer: Reducer::new(dtype, op, ranks), element_bytes, coding, prescale, postscale }
+    }
+
+    /// Whether the buffer holds the tensors' own bytes.
+    pub fn is_copy(&self) -> bool {
+        self.coding == Coding::Value
+            && self.element_bytes == self.tensor.bytes()
+            && self.prescale == 1.0
+            && self.postscale == 1.0
+    }
+
+    /// Eight bytes of the value that stands in for a rank that has joined.
+    pub fn identity(&self) -> u64 {
+        let mut bytes = [0; 8];
+        Wire::new(self.reducer.dtype, self.reducer.op.into(), 1).fill_with_identity(&mut bytes);
+        u64::from_ne_bytes(bytes)
+    }
+
+    /// How many bytes of a tensor one block of a kernel handles.
+    fn tile_bytes(&self) -> usize {
+        if self.is_copy() { 16 << 10 } else { 4096 * self.tensor.bytes() }
+    }
+}
+
+/// A row of the kernels' table.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Entry {
+    /// 0 for a rank that has joined.
+    pub address: u64,
+    pub bytes: u64,
+    pub offset: u64,
+    pub first_tile: u64,
+}
+
+/// What one kernel launch packs into the fusion buffer.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Window {
+    pub entries: Vec<Entry>,
+    pub tiles: usize,
+    /// How much of the buffer it takes, padding included.
+    pub bytes: usize,
+}
+
+impl Window {
+    /// `offset` must not be before the end of the window.
+    fn place(&mut self, span: Span, offset: usize, format: &Format) {
+        let [address, bytes, first_tile] = [span.address.unwrap_or(0), span.bytes, self.tiles].map(|it| it as u64);
+        self.entries.extend((bytes > 0).then_some(Entry { address, bytes, offset: offset as u64, first_tile }));
+        self.tiles += span.bytes.div_ceil(format.tile_bytes());
+        self.bytes = (offset + span.bytes / format.tensor.bytes() * format.element_bytes).next_multiple_of(ALIGNMENT);
+    }
+
+    /// Each span at its number times `stride`, as a reduce-scatter takes them.
+    pub fn strided(spans: impl Iterator<Item = (usize, Span)>, stride: usize, format: &Format) -> Self {
+        let mut window = Self::default();
+        spans.for_each(|(index, span)| window.place(span, index * stride, format));
+        window
+    }
+}
+
+/// How a batch moves. It depends on the tensors' sizes and not on their addresses, so it is the same on all ranks.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct BatchLayout {
+    /// Tensors that are reduced where they lie.
+    pub in_place: Vec<Range<usize>>,
+    pub windows: Vec<Window>,
+}
+
+impl BatchLayout {
+    /// `may_lack_memory` says that some rank has joined, so that nothing can be done in place.
+    pub fn new(spans: &[Span], format: &Format, capacity: usize, may_lack_memory: bool) -> Self {
+        let (mut layout, is_alone) = (Self::default(), spans.iter().filter(|span| span.bytes > 0).count() == 1);
+        for span in spans.iter().filter(|span| span.bytes > 0) {
+            // Past this size two more passes over the memory cost more than one more call.
+            if format.is_copy() && !may_lack_memory && (is_alone || span.bytes >= capacity / 8) {
+                layout.in_place.extend(span.address.map(|address| address..address + span.bytes));
+                continue;
+            }
+            let mut done = 0;
+            while done < span.bytes {
+                if layout.windows.last().is_none_or(|it| it.bytes == capacity || it.entries.len() == MAX_ENTRIES) {
+                    layout.windows.push(Window::default());
+                }
+                let window = layout.windows.last_mut().expect("one was just added");
+                let bytes =
+                    (span.bytes - done).min((capacity - window.bytes) / format.element_bytes * format.tensor.bytes());
+                window.place(span.part(done..done + bytes), window.bytes, format);
+                done += bytes;
+            }
+        }
+        layout
+    }
+}
+
+/// The size of the fusion buffer, and the size of each of the two pinned buffers.
+pub(super) fn capacities(config: &Config) -> (usize, usize) {
+    let pinned = 16 * config.segment_bytes;
+    (config.fusion_bytes.clamp(pinned, 1 << 30).next_multiple_of(ALIGNMENT), pinned)
+}
+
+/// How many elements of each of `ranks` shares go in one window, and how far apart they lie.
+pub(super) fn stride(longest_len: usize, ranks: usize, format: &Format, capacity: usize) -> (usize, usize) {
+    let len = longest_len.min((capacity / ranks).max(ALIGNMENT) / ALIGNMENT * ALIGNMENT / format.element_bytes).max(1);
+    (len, (len * format.element_bytes).next_multiple_of(ALIGNMENT))
+}
+
+/// Device addresses, and the bytes of a pinned buffer that they are copied to or from.
+pub(super) type Copies = Vec<(usize, Range<usize>)>;
+
+/// Piece number `round` of each of `blocks`, laid one after the other from `start`.
+pub(super) fn staged_pieces(blocks: &[Range<usize>], piece_bytes: usize, round: usize, start: usize) -> Copies {
+    let pieces = blocks.iter().map(|block| piece(block, piece_bytes, round));
+    let places = consecutive(pieces.clone().map(|piece| piece.len()));
+    pieces.zip(places).map(|(piece, place)| (piece.start, start + place.start..start + place.end)).collect()
+}
+
+/// One step of staging a numbered round. Rounds use the two pinned buffers in turn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stage {
+    /// Queues the copy to the host.
+    Download(usize),
+    /// Waits for that copy, and runs the host's collective.
+    Exchange(usize),
+    /// Queues the copy back.
+    Upload(usize),
+}
+
+/// The device copies the next round in and the last one out while the host works on this one. The stream keeps a
+/// download behind the upload that last used its buffer.
+pub(super) fn stages(rounds: usize) -> impl Iterator<Item = Stage> {
+    let download = move |round| (round < rounds).then_some(Stage::Download(round));
+    let rest = (0..rounds)
+        .flat_map(move |round| download(round + 1).into_iter().chain([Stage::Exchange(round), Stage::Upload(round)]));
+    download(0).into_iter().chain(rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    fn spans(sizes: &[usize]) -> Vec<Span> {
+        consecutive(sizes.iter().copied())
+            .into_iter()
+            .map(|it| Span { address: Some(4096 + it.start), bytes: it.len() })
+            .collect()
+    }
+
+    #[test]
+    fn every_byte_of_a_batch_moves_once_and_no_two_tensors_overlap() {
+        let mut random = StdRng::seed_from_u64(3);
+        for _ in 0..500 {
+            let dtype = *DType::ALL[1..].choose(&mut random).unwrap();
+            let reduction = *[Op::Sum.into(), Op::Min.into(), Op::Average.compression(Compression::F16)]
+                .choose(&mut random)
+                .unwrap();
+            let format = Format::new(dtype, reduction, 3, Route::Flat);
+            let sizes: Vec<_> =
+                (0..random.random_range(0..9)).map(|_| random.random_range(0..3usize).pow(9) * dtype.bytes()).collect();
+            let layout = BatchLayout::new(&spans(&sizes), &format, 2048, random.random());
+
+            let mut moved = layout.in_place.clone();
+            for window in &layout.windows {
+                let mut end = 0;
+                for &Entry { address, bytes, offset, .. } in &window.entries {
+                    assert!(
+                        offset as usize >= end && offset % 16 == 0 && (bytes as usize).is_multiple_of(dtype.bytes())
+                    );
+                    end = offset as usize + bytes as usize / dtype.bytes() * format.element_bytes;
+                    moved.push(address as usize..(address + bytes) as usize);
+                }
+                assert!(end <= window.bytes && window.bytes <= 2048);
+            }
+            moved.sort_by_key(|range| range.start);
+            assert!(moved.into_iter().flatten().eq(4096..4096 + sizes.iter().sum::<usize>()));
+        }
+    }
+
+    #[test]
+    fn only_large_or_lone_tensors_that_need_no_conversion_stay_in_place() {
+        let counts = |sizes: &[usize], reduction: Reduction, may_lack_memory| {
+            let layout = BatchLayout::new(
+                &spans(sizes),
+                &Format::new(DType::F32, reduction, 2, Route::Flat),
+                1024,
+                may_lack_memory,
+            );
+            (layout.in_place.len(), layout.windows.len())
+        };
+        assert_eq!(counts(&[4, 128, 8], Op::Average.into(), false), (1, 1));
+        assert_eq!(BatchLayout::new(&spans(&[1; 1025]), &Format::bytes(), 1 << 20, false).windows.len(), 2);
+        assert_eq!(counts(&[4, 0], Op::Sum.into(), false), (1, 0));
+        assert_eq!(counts(&[2048], Op::Sum.into(), true), (0, 2));
+        assert_eq!(counts(&[2048], Op::Sum.compression(Compression::BF16), false), (0, 1));
+    }
+
+    #[test]
+    fn nccl_is_given_only_what_it_reduces_as_the_host_does() {
+        let form = |dtype, reduction: Reduction, route| {
+            let Format { reducer, element_bytes, prescale, .. } = Format::new(dtype, reduction, 4, route);
+            (reducer.dtype, reducer.op, element_bytes, prescale)
+        };
+        assert_eq!(form(DType::F16, Op::Average.into(), Route::Flat), (DType::F32, Op::Average, 4, 1.0));
+        assert_eq!(
+            form(DType::F16, Op::Average.compression(Compression::F16), Route::Flat),
+            (DType::F16, Op::Average, 2, 1.0)
+        );
+        assert_eq!(
+            form(DType::F32, Op::Average.into(), Route::Hierarchical { is_staged: true }),
+            (DType::F32, Op::Sum, 4, 0.25)
+        );
+        assert_eq!(form(DType::U64, Op::Average.into(), Route::Flat), (DType::I64, Op::Sum, 16, 1.0));
+        assert_eq!(form(DType::BF16, Op::Min.into(), Route::Flat), (DType::I32, Op::Min, 4, 1.0));
+        assert_eq!(form(DType::Bool, Op::Sum.into(), Route::Flat), (DType::U8, Op::Max, 1, 1.0));
+    }
+
+    #[test]
+    fn ranks_that_share_a_gpu_are_staged_unless_nccl_is_demanded() {
+        let route = |gpu_transport, hosts, shares_gpu| {
+            Route::choose(&Config { gpu_transport, ..Config::default() }, hosts, shares_gpu)
+        };
+        assert_eq!(
+            [route(GpuTransport::Auto, 2, false), route(GpuTransport::Auto, 1, true)],
+            [Route::Flat, Route::Staged]
+        );
+        assert_eq!(route(GpuTransport::Nccl, 1, true), Route::Flat);
+        assert_eq!(route(GpuTransport::NcclAndHost, 2, false), Route::Hierarchical { is_staged: true });
+    }
+
+    #[test]
+    fn staging_overlaps_copies_and_never_refills_a_buffer_in_use() {
+        use Stage::*;
+        let expected = [
+            Download(0),
+            Download(1),
+            Exchange(0),
+            Upload(0),
+            Download(2),
+            Exchange(1),
+            Upload(1),
+            Exchange(2),
+            Upload(2),
+        ];
+        assert!(stages(3).eq(expected) && stages(0).next().is_none());
+        assert_eq!(
+            staged_pieces(&[100..110, 200..203, 300..306], 4, 1, 50),
+            [(104, 50..54), (203, 54..54), (304, 54..56)]
+        );
+    }
+}

@@ -1,0 +1,139 @@
+//! The host's collectives on device memory, through two pinned buffers.
+
+use std::ops::Range;
+
+use super::plan::{self, Copies, Stage};
+use crate::algorithm::{Backend, Group, Mover, Schedules, piece_count};
+use crate::error::Result;
+use crate::tensor::cuda::{Event, Pinned, Stream};
+use crate::tensor::kernel::Reducer;
+use crate::tensor::{DType, Op, Slices};
+
+/// Ranges are of device addresses, which must stay valid until the stream has done all that a method queues.
+pub(super) struct Staging {
+    /// Each with an event for the end of its download.
+    buffers: [(Pinned, Event); 2],
+    bytes: usize,
+    schedules: Schedules,
+}
+
+impl Staging {
+    pub fn new(bytes: usize, schedules: Schedules) -> Result<Self> {
+        let buffer = || Ok((Pinned::new(bytes)?, Event::new()?));
+        Ok(Self { buffers: [buffer()?, buffer()?], bytes, schedules })
+    }
+
+    pub unsafe fn allreduce(
+        &mut self,
+        mover: &mut Mover,
+        stream: &Stream,
+        group: &Group,
+        data: Range<usize>,
+        reducer: &Reducer,
+    ) -> Result<()> {
+        let (blocks, bytes) = ([data], self.bytes);
+        let copies = |round| [(); 2].map(|()| plan::staged_pieces(&blocks, bytes, round, 0));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run(mover, stream, piece_count(&blocks, bytes), copies, |schedules, mover, buffer, [down, _]| {
+                schedules.allreduce(mover, group, &mut Slices::one(&mut buffer[down[0].1.clone()]), reducer)
+            })
+        }
+    }
+
+    /// `shares` are by rank, and each rank's is copied to all others.
+    pub unsafe fn allgather(
+        &mut self,
+        mover: &mut Mover,
+        stream: &Stream,
+        group: &Group,
+        shares: &[Range<usize>],
+    ) -> Result<()> {
+        let bytes = self.bytes / shares.iter().filter(|share| !share.is_empty()).count().max(1);
+        let copies = |round| {
+            let mut others = plan::staged_pieces(shares, bytes, round, 0);
+            [vec![others.remove(group.me)], others]
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run(mover, stream, piece_count(shares, bytes), copies, |schedules, mover, buffer, [own, others]| {
+                let mut places: Vec<_> = others.iter().map(|(_, place)| place.clone()).collect();
+                places.insert(group.me, own[0].1.clone());
+                schedules.allgather(mover, group, &mut Slices::one(buffer), &places)
+            })
+        }
+    }
+
+    pub unsafe fn alltoall(
+        &mut self,
+        mover: &mut Mover,
+        stream: &Stream,
+        group: &Group,
+        sent: &[Range<usize>],
+        received: &[Range<usize>],
+    ) -> Result<()> {
+        let (half, bytes) = (self.bytes / 2, self.bytes / 2 / group.len());
+        // No rank knows the longest block by itself, and all must take the same rounds.
+        let mut rounds = (piece_count(sent, bytes) as u64).to_ne_bytes();
+        self.schedules.allreduce(
+            mover,
+            group,
+            &mut Slices::one(&mut rounds),
+            &Reducer::new(DType::U64, Op::Max, group.len()),
+        )?;
+        let copies =
+            |round| [plan::staged_pieces(sent, bytes, round, 0), plan::staged_pieces(received, bytes, round, half)];
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run(
+                mover,
+                stream,
+                u64::from_ne_bytes(rounds) as usize,
+                copies,
+                |schedules, mover, buffer, [down, up]| {
+                    let (outgoing, mut incoming) = buffer.split_at_mut(half);
+                    let sent: Vec<_> = down.iter().map(|(_, place)| &outgoing[place.clone()]).collect();
+                    let mut received: Vec<_> =
+                        up.iter().filter_map(|(_, place)| incoming.split_off_mut(..place.len())).collect();
+                    schedules.alltoall(mover, group, &sent, &mut received)
+                },
+            )
+        }
+    }
+
+    /// `copies` gives a round's downloads and uploads.
+    unsafe fn run(
+        &mut self,
+        mover: &mut Mover,
+        stream: &Stream,
+        rounds: usize,
+        copies: impl Fn(usize) -> [Copies; 2],
+        mut exchange: impl FnMut(&mut Schedules, &mut Mover, &mut [u8], &[Copies; 2]) -> Result<()>,
+    ) -> Result<()> {
+        for stage in plan::stages(rounds) {
+            let (Stage::Download(round) | Stage::Exchange(round) | Stage::Upload(round)) = stage;
+            let ((buffer, downloaded), copies) = (&mut self.buffers[round % 2], copies(round));
+            assert!(copies.iter().flatten().all(|(_, place)| place.end <= self.bytes));
+            let ([down, up], host) = (&copies, buffer.address());
+            // SAFETY: the device's side is the caller's promise, and the host's was just checked. The host touches a
+            // buffer only between the end of its download and the start of its upload.
+            unsafe {
+                match stage {
+                    Stage::Download(_) => {
+                        down.iter()
+                            .try_for_each(|(device, place)| stream.copy(*device, host + place.start, place.len()))?;
+                        downloaded.record(stream)?;
+                    }
+                    Stage::Exchange(_) => {
+                        mover.channel.poll_until(false, || Ok(downloaded.has_happened()?.then_some(())))?;
+                        exchange(&mut self.schedules, mover, buffer.as_mut_slice(), &copies)?;
+                    }
+                    Stage::Upload(_) => up
+                        .iter()
+                        .try_for_each(|(device, place)| stream.copy(host + place.start, *device, place.len()))?,
+                }
+            }
+        }
+        mover.channel.flush()
+    }
+}

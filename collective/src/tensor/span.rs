@@ -1,0 +1,98 @@
+//! Tensors as the layers below the API take them, in whichever place they are.
+
+use std::ops::Range;
+
+use super::{Place, Slices, ViewMut};
+use crate::error::Result;
+
+/// A tensor in a device's memory. It has no address on a rank that has joined.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub address: Option<usize>,
+    pub bytes: usize,
+}
+
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+impl Span {
+    pub fn part(&self, range: Range<usize>) -> Self {
+        assert!(range.end <= self.bytes);
+        Self { address: self.address.map(|address| address + range.start), bytes: range.len() }
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.address.map_or(0..0, |address| address..address + self.bytes)
+    }
+}
+
+/// The tensors of a batch that is written in place. It borrows them for `'a` in either place.
+pub(crate) enum Batch<'a> {
+    Host(Slices<'a>),
+    Device(Vec<Span>),
+}
+
+impl<'a> Batch<'a> {
+    #[inline]
+    pub fn new(is_on_device: bool) -> Self {
+        if is_on_device { Self::Device(Vec::new()) } else { Self::Host(Slices::default()) }
+    }
+
+    #[inline]
+    pub fn push(&mut self, view: ViewMut<'a>) -> Result<()> {
+        match self {
+            Self::Host(slices) => slices.push(view.into_host_bytes()?),
+            Self::Device(spans) => spans.push(view.span()),
+        }
+        Ok(())
+    }
+
+    /// Stands in for a tensor of a rank that has joined.
+    pub fn push_gap(&mut self, bytes: usize) {
+        match self {
+            Self::Host(slices) => slices.push_gap(bytes),
+            Self::Device(spans) => spans.push(Span { address: None, bytes }),
+        }
+    }
+}
+
+/// The points in the callers' streams after which an operation's tensors hold their input.
+#[derive(Default)]
+pub(crate) struct Ready {
+    #[cfg(feature = "cuda")]
+    events: Vec<std::sync::Arc<super::cuda::Event>>,
+}
+
+impl Ready {
+    /// Call on the caller's thread, since a stream may be that thread's own. `device` is the one that the job uses,
+    /// which its first tensor on a device settles.
+    #[inline]
+    pub fn mark(&mut self, place: Place, device: &std::sync::OnceLock<usize>) -> Result<()> {
+        match place {
+            Place::Host => Ok(()),
+            Place::Device(place) => self.record(place, device),
+        }
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn record(&mut self, place: super::Device, _: &std::sync::OnceLock<usize>) -> Result<()> {
+        let problem = format!("the tensor is on CUDA device {}; build Sirtaki with the `cuda` feature", place.ordinal);
+        Err(crate::Error::new(crate::ErrorKind::Unsupported, problem))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn record(&mut self, place: super::Device, device: &std::sync::OnceLock<usize>) -> Result<()> {
+        let context = super::cuda::Context::of_device(place.ordinal)?;
+        let settled = *device.get_or_init(|| place.ordinal);
+        if settled != place.ordinal {
+            let problem =
+                format!("the tensor is on CUDA device {}, but this rank uses device {settled}", place.ordinal);
+            return Err(crate::Error::misuse(problem));
+        }
+        self.events.push(context.mark(place.stream)?.into());
+        Ok(())
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn events(&self) -> impl Iterator<Item = std::sync::Arc<super::cuda::Event>> {
+        self.events.iter().cloned()
+    }
+}
