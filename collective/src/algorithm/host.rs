@@ -17,10 +17,12 @@ use crate::error::Result;
 use crate::membership::Channel;
 use crate::tensor::kernel::{Operand, Reducer};
 use crate::tensor::{DType, Op, Slices};
-use crate::transport::shm::{Board, Phase};
+use crate::transport::shm::{Board, Phase, Slots};
 
 /// Where a payload starts in a slot that holds a stamp.
 const PAYLOAD: usize = Stamp::BYTES.next_multiple_of(SHARE_ALIGNMENT);
+
+type Operands<'a> = SmallVec<[Operand<'a>; 8]>;
 
 /// The most that [`small_allreduce`] can take.
 pub(super) fn small_limit(mover: &mut Mover) -> usize {
@@ -36,21 +38,20 @@ pub(super) fn small_allreduce(
     data: &mut Slices,
     reducer: &Reducer,
 ) -> Result<bool> {
-    let (all, mut agrees) = (0..data.bytes(), false);
+    let (all, me, size, mut agrees) = (0..data.bytes(), group.local.me, group.local.len(), false);
     sitting(mover, group, |table| {
         table.board().deal(|slot| {
             data.read(all.clone(), &mut slot[PAYLOAD..]);
             slot[..Stamp::BYTES].copy_from_slice(stamp.bytes());
         });
         table.collect(Phase::Dealt, |slots| {
-            agrees = slots.iter().all(|slot| stamp.starts(slot));
+            agrees = (0..size).all(|member| member == me || stamp.starts(slots.of(member)));
             for (place, piece) in data.pieces_mut(if agrees { all.clone() } else { 0..0 }) {
-                fold(
-                    reducer,
-                    group.local.me,
-                    piece,
-                    slots.iter().map(|slot| Operand::source(&slot[PAYLOAD..][place.clone()], 1)),
-                );
+                let mut operands = Operands::new();
+                for member in 0..size {
+                    operands.push(Operand::source(&slots.of(member)[PAYLOAD..][place.clone()], 1));
+                }
+                fold(reducer, me, piece, &mut operands);
             }
         })
     })?;
@@ -101,7 +102,7 @@ fn reduce(
             if turn > 0 && gathers {
                 table.collect(Phase::Combined, |slots| {
                     for (owner, share) in others() {
-                        data.write(piece(share, part_bytes, turn - 1), &slots[carrier(owner)][owner * part_bytes..]);
+                        data.write(piece(share, part_bytes, turn - 1), &slots.of(carrier(owner))[owner * part_bytes..]);
                     }
                 })?;
             } else if turn > 0 {
@@ -117,7 +118,7 @@ fn reduce(
                                 part if gathers && index == carrier(me) => Operand::target(part, 1),
                                 part => Operand::source(part, 1),
                             });
-                        fold(reducer, me, piece, operands);
+                        fold(reducer, me, piece, &mut operands.collect());
                     }
                 })?;
             }
@@ -141,7 +142,7 @@ pub(super) fn allgather(mover: &mut Mover, group: &Group, data: &mut Slices, sha
             if turn > 0 {
                 table.collect(Phase::Dealt, |slots| {
                     for (owner, share) in shares.iter().enumerate().filter(|&(owner, _)| owner != me) {
-                        data.write(piece(share, slot_bytes, turn - 1), slots[owner]);
+                        data.write(piece(share, slot_bytes, turn - 1), slots.of(owner));
                     }
                 })?;
             }
@@ -152,10 +153,9 @@ pub(super) fn allgather(mover: &mut Mover, group: &Group, data: &mut Slices, sha
 
 /// Reduces one operand from each rank into `own`, which takes the place of this rank's.
 #[inline]
-fn fold<'a>(reducer: &Reducer, me: usize, own: &'a mut [u8], operands: impl Iterator<Item = Operand<'a>>) {
-    let mut operands: SmallVec<[_; 8]> = operands.collect();
+fn fold<'a>(reducer: &Reducer, me: usize, own: &'a mut [u8], operands: &mut Operands<'a>) {
     operands[me] = Operand::target(own, 1);
-    reducer.fold(&mut operands);
+    reducer.fold(operands);
 }
 
 /// A board whose steps wait.
@@ -176,7 +176,7 @@ impl Table<'_> {
     }
 
     #[inline]
-    fn collect(&mut self, after: Phase, mut read: impl FnMut(&[&[u8]])) -> Result<()> {
+    fn collect(&mut self, after: Phase, mut read: impl FnMut(Slots)) -> Result<()> {
         self.channel.wait_until(|channel| Ok(channel.board(self.is_whole_host).try_collect(after, &mut read)))
     }
 }

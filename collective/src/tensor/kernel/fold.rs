@@ -93,8 +93,10 @@ impl Reducer {
         let bytes = operands[0].bytes;
         assert!(bytes.is_multiple_of(size_of::<T>()) && operands.iter().all(|operand| operand.bytes == bytes));
         let mut targets = operands.iter().filter(|operand| operand.is_target).map(|operand| operand.start.cast());
-        let inputs: SmallVec<[_; 8]> =
-            operands.iter().map(|it| (it.start.cast_const().cast(), Number::from_f64(weight(it)))).collect();
+        let mut inputs = SmallVec::<[_; 8]>::new();
+        for operand in &*operands {
+            inputs.push((operand.start.cast_const().cast(), Number::from_f64(weight(operand))));
+        }
         let pass = Pass::<T, BLOCK> {
             inputs: &inputs,
             target: targets.next().expect("an operand is the target"),

@@ -3,14 +3,31 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::protocol::{Phase, Turns};
+use super::protocol::{Phase, SLOTS, Turns};
 use super::region::{Region, SharedWord};
 
 /// See [`Turns`] for the steps. All members must take the same steps, and combine parts that do not overlap.
 pub(crate) struct Board {
     region: Arc<Region>,
-    index: usize,
+    /// The offset of the first seat's first slot.
+    start: usize,
     turns: Turns<SharedWord>,
+}
+
+/// The members' slots in a turn that is being collected.
+#[derive(Clone, Copy)]
+pub(crate) struct Slots<'a> {
+    board: &'a Board,
+    slot: usize,
+}
+
+impl<'a> Slots<'a> {
+    #[inline(always)]
+    pub fn of(&self, member: usize) -> &'a [u8] {
+        let Self { board, slot } = self;
+        // SAFETY: nobody writes to these slots again until this rank has finished collecting.
+        unsafe { &*board.bytes(board.turns.members[member], *slot, 0..board.slot_bytes()) }
+    }
 }
 
 impl Board {
@@ -19,7 +36,11 @@ impl Board {
         [0, 1].map(|index| {
             let counts = (0..region.geometry.seats).map(|seat| region.geometry.turn_counts(index, seat));
             let counts = counts.map(|offset| [offset, offset + size_of::<u64>()].map(|offset| region.word(offset)));
-            Self { region: region.clone(), index, turns: Turns::new(region.seat, counts.collect()) }
+            Self {
+                region: region.clone(),
+                start: region.geometry.slots(index),
+                turns: Turns::new(region.seat, counts.collect()),
+            }
         })
     }
 
@@ -62,14 +83,9 @@ impl Board {
     /// Gives `read` each member's slot, or returns false if some member is not yet past `after`, the last step of this
     /// turn that writes.
     #[inline]
-    pub fn try_collect(&mut self, after: Phase, read: impl FnOnce(&[&[u8]])) -> bool {
+    pub fn try_collect(&mut self, after: Phase, read: impl FnOnce(Slots)) -> bool {
         let Some(slot) = self.turns.collect(after) else { return false };
-        let slots: smallvec::SmallVec<[_; 8]> = (self.turns.members.iter())
-            // SAFETY: nobody writes to these slots again until this rank has finished collecting.
-            .map(|&seat| unsafe { &*self.bytes(seat, slot, 0..self.slot_bytes()) })
-            .collect();
-        read(&slots);
-        drop(slots);
+        read(Slots { board: self, slot });
         self.turns.finish_collecting();
         true
     }
@@ -89,6 +105,6 @@ impl Board {
     #[inline]
     fn bytes(&self, seat: usize, slot: usize, range: Range<usize>) -> *mut [u8] {
         assert!(range.end <= self.slot_bytes());
-        self.region.bytes(self.region.geometry.slot(self.index, seat, slot), range)
+        self.region.bytes(self.start + (seat * SLOTS + slot) * self.slot_bytes(), range)
     }
 }

@@ -10,7 +10,7 @@ mod pipes;
 mod protocol;
 mod region;
 
-pub(crate) use board::Board;
+pub(crate) use board::{Board, Slots};
 pub(crate) use pipes::Pipes;
 pub(crate) use protocol::Phase;
 pub(crate) use region::{Geometry, Region};

@@ -48,15 +48,16 @@ impl Geometry {
         [first, first + LINE_BYTES]
     }
 
+    /// Where a board's slots start. They are in the order of the seats.
     #[inline]
-    pub(super) fn slot(&self, board: usize, seat: usize, slot: usize) -> usize {
+    pub(super) fn slots(&self, board: usize) -> usize {
         let first = self.pipe_counts(self.seats, 0)[0].next_multiple_of(PAGE_BYTES);
-        first + ((board * self.seats + seat) * SLOTS + slot) * self.slot_bytes
+        first + board * self.seats * SLOTS * self.slot_bytes
     }
 
     #[inline]
     pub(super) fn pipe(&self, from: usize, to: usize) -> usize {
-        self.slot(BOARDS, 0, 0) + (from * self.seats + to) * self.pipe_bytes
+        self.slots(BOARDS) + (from * self.seats + to) * self.pipe_bytes
     }
 
     fn bytes(&self) -> usize {
