@@ -73,7 +73,7 @@ fn a_frozen_rank_is_named_by_every_survivor() {
 fn a_forked_child_neither_disturbs_its_parent_nor_hides_its_death() {
     if role().is_none() {
         let (_rendezvous, mut ranks) = launch(3, "", &[NO_TIMEOUT]);
-        assert_eq!(ranks[2].line(), "forked");
+        ranks.iter().for_each(|rank| assert_eq!(rank.line(), "ready"));
         ranks[2].signal(Signal::KILL);
         return assert_survivors_say(&mut ranks, 2, "barrier failed: rank 2 (*) was lost");
     }
@@ -100,10 +100,12 @@ fn a_forked_child_neither_disturbs_its_parent_nor_hides_its_death() {
                 libc::_exit(0);
             }
         }
-        say("forked");
+    }
+    say("ready");
+    if world.rank() == 2 {
         wait_for_test();
     }
-    say(world.barrier().and_then(|()| world.barrier()).unwrap_err());
+    say(world.barrier().unwrap_err());
 }
 
 #[test]
