@@ -8,7 +8,7 @@
 //! let pending = world.allreduce("fc1.weight", gradient, Op::Average)?;
 //! // ...compute the next gradient while this one travels...
 //! let gradient = pending.wait()?;
-//! # sirtaki::Result::Ok(())
+//! # Ok::<(), sirtaki::Error>(())
 //! ```
 //!
 //! Start the program with `sirtaki run -np 4 -- PROGRAM`, mpirun, srun or torchrun, or by itself as a job of one rank.

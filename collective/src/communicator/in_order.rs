@@ -26,7 +26,7 @@ use crate::tensor::{Buffer, Layout, Ready, Received, Reduction, Tensor, View};
 /// let mut comm = Communicator::from_env()?;
 /// let mut values = [comm.rank() as f32; 4];
 /// comm.allreduce(&mut values, Op::Sum)?;
-/// # sirtaki::Result::Ok(())
+/// # Ok::<(), sirtaki::Error>(())
 /// ```
 pub struct Communicator {
     pub(crate) executor: Executor,

@@ -34,7 +34,7 @@ impl ProcessSet {
     ///     scope.allreduce("weights", weights, Op::Average)?;
     ///     scope.allreduce("biases", biases, Op::Average)
     /// })?;
-    /// # sirtaki::Result::Ok(())
+    /// # Ok::<(), sirtaki::Error>(())
     /// ```
     pub fn scope<'env, T>(&self, submit: impl FnOnce(&Scope<'env>) -> Result<T>) -> Result<T> {
         let scope = Scope { set: self.clone(), pending: Mutex::default(), env: PhantomData };

@@ -64,7 +64,7 @@ pub(super) struct Invitation {
 ///         });
 ///     }
 /// });
-/// # sirtaki::Result::Ok(())
+/// # Ok::<(), sirtaki::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct Rendezvous {

@@ -31,7 +31,7 @@ use crate::error::Result;
 ///
 /// let array = Foreign { dtype: DType::F16, shape: vec![2, 3], bytes: vec![0; 12] };
 /// let array = sirtaki::init()?.allreduce("array", array, Op::Sum)?.wait()?;
-/// # sirtaki::Result::Ok(())
+/// # Ok::<(), sirtaki::Error>(())
 /// ```
 pub trait Buffer {
     /// The tensor, for reading.

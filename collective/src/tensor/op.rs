@@ -49,7 +49,7 @@ pub enum Compression {
 /// let reduction = Op::Sum.prescale(0.25).compression(Compression::F16);
 /// sirtaki::Communicator::from_env()?.allreduce(&mut gradient, reduction)?;
 /// assert_eq!(gradient, [2.0, 4.0]);
-/// # sirtaki::Result::Ok(())
+/// # Ok::<(), sirtaki::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[must_use]
