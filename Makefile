@@ -13,8 +13,10 @@ export OMPI_MCA_rmaps_base_oversubscribe = 1
 # Cargo does not notice a change of MPICC. A setting that differs between the two keeps their builds apart.
 KEEP_APART_openmpi = --config profile.dev.package.mpi-sys.opt-level=1
 KEEP_APART_mpich = --config profile.dev.package.mpi-sys.opt-level=3
+TEST_WITH = MPICC=mpicc.$1 MPIRUN=mpirun.$1 cargo test --workspace --locked --tests --features $(FEATURES) $(KEEP_APART_$1)
 
-.PHONY: demo test test-default test-openmpi test-mpich test-gpu test-packages lint bench bench-gpu compare ptx
+.PHONY: demo test test-default test-openmpi test-mpich test-cluster test-terraform test-gpu test-packages
+.PHONY: lint bench bench-gpu compare ptx
 .NOTPARALLEL:
 
 # Without the package, the example downloads the data.
@@ -30,8 +32,19 @@ test-default: test-packages
 
 # These builds also run the tests of the GPU code that need no GPU.
 test-openmpi test-mpich: test-%: test-packages
-	MPICC=mpicc.$* MPIRUN=mpirun.$* cargo test --workspace --locked --tests --features $(FEATURES) $(KEEP_APART_$*) \
-		-- mpi gpu cuda
+	$(call TEST_WITH,$*) -- mpi gpu cuda --skip through_each_mpirun
+
+# Needs root. MPIJOB_CRD may name a file with Kubeflow's definition of MPIJob, to validate against.
+test-cluster: test-packages
+	$(call TEST_WITH,mpich) --no-run
+	$(call TEST_WITH,openmpi) --no-run
+	scripts/cluster/cluster with sh -ec '\
+		$(call TEST_WITH,mpich) -- --ignored over_ssh::mpirun; \
+		$(call TEST_WITH,openmpi) -- --ignored over_ssh on_cluster $(if $(MPIJOB_CRD),,--skip kubeflow)'
+	$(if $(MPIJOB_CRD),,@echo "NOT TESTED: MPIJobs against Kubeflow's definition, since MPIJOB_CRD is not set")
+
+test-terraform:
+	scripts/test-terraform
 
 test-gpu:
 	cargo test --locked -p sirtaki --features cuda --tests -- --ignored --test-threads 1

@@ -24,7 +24,8 @@ pub struct Config {
     pub rendezvous_hosted: bool,
     /// The secret that every connection must prove it knows. `SIRTAKI_TOKEN`
     pub token: Option<Token>,
-    /// The interface name or CIDR block to use between hosts. `SIRTAKI_INTERFACE`
+    /// The interface name or CIDR block to use between hosts. Of several, with commas, the first that this host has.
+    /// `SIRTAKI_INTERFACE`
     pub interface: Option<String>,
     /// Splits a machine: ranks with different values count as different hosts. `SIRTAKI_HOST_ID`
     pub host_id: Option<String>,
@@ -154,13 +155,16 @@ impl Config {
         .into()
     }
 
-    /// This machine's address on `interface`, if one is set.
-    pub(crate) fn interface_address(&self) -> Result<Option<IpAddr>> {
+    /// This machine's address on [`interface`](Self::interface), if one is set.
+    pub fn interface_address(&self) -> Result<Option<IpAddr>> {
         let Some(wanted) = &self.interface else { return Ok(None) };
-        let block = wanted.parse::<IpNet>().ok();
         let interfaces = if_addrs::get_if_addrs().or_could_not("list the network interfaces")?;
-        let matching = interfaces.iter().filter(|it| block.map_or(it.name == *wanted, |net| net.contains(&it.ip())));
-        let address = matching.map(|it| it.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| {
+        let address_on = |wanted: &str| {
+            let block = wanted.parse::<IpNet>().ok();
+            let matching = interfaces.iter().filter(|it| block.map_or(it.name == wanted, |net| net.contains(&it.ip())));
+            matching.map(|it| it.ip()).min_by_key(IpAddr::is_ipv6)
+        };
+        let address = wanted.split(',').map(str::trim).find_map(address_on).ok_or_else(|| {
             let found: Vec<_> = interfaces.iter().map(|it| format!("{} ({})", it.name, it.ip())).collect();
             Error::config(format!("SIRTAKI_INTERFACE: {wanted:?} matches none of {}", found.join(", ")))
         })?;
@@ -377,6 +381,7 @@ mod tests {
     #[test]
     fn an_interface_is_found_by_name_or_block() {
         let address = |wanted| config(&[("SIRTAKI_INTERFACE", wanted)]).unwrap().interface_address();
+        assert_eq!(address("absent0, lo"), address("lo"));
         assert_eq!(address("lo"), Ok(Some([127, 0, 0, 1].into())));
         assert_eq!(address("127.0.0.0/8"), Ok(Some([127, 0, 0, 1].into())));
         assert!(address("nothing0").unwrap_err().to_string().contains("lo (127.0.0.1)"));

@@ -1,118 +1,170 @@
-//! `sirtaki run`, with shell scripts as ranks.
+//! `sirtaki run` on one host, with shell scripts as ranks.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Output, Stdio};
-use std::time::{Duration, Instant};
+mod support;
 
-use rustix::process::{Pid, Signal, kill_process};
+use std::process::Child;
 
-fn sirtaki(arguments: &[&str]) -> Child {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sirtaki"));
-    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-}
+use rustix::process::Signal;
+use support::*;
 
-fn start(ranks: usize, script: &str) -> Child {
-    sirtaki(&["run", "-np", &ranks.to_string(), "--", "sh", "-c", script])
-}
-
-fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !is_so() {
-        assert!(Instant::now() < deadline, "still not so: {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
-/// The exit code, the sorted lines of standard output, and standard error.
-fn finish(mut launcher: Child) -> (Option<i32>, Vec<String>, String) {
-    eventually("the launcher has ended", || launcher.try_wait().unwrap().is_some());
-    let Output { status, stdout, stderr } = launcher.wait_with_output().unwrap();
-    let mut lines: Vec<_> = String::from_utf8(stdout).unwrap().lines().map(str::to_owned).collect();
-    lines.sort();
-    (status.code(), lines, String::from_utf8(stderr).unwrap())
-}
-
-/// The last word of each of the first lines.
-fn first_words(launcher: &mut Child, count: usize) -> Vec<String> {
-    let lines = BufReader::with_capacity(1, launcher.stdout.as_mut().unwrap()).lines().take(count);
-    lines.map(|line| line.unwrap().rsplit(' ').next().unwrap().to_owned()).collect()
-}
-
-/// The state letter of a process; a zombie's if it is gone.
-fn state(pid: &str) -> char {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()).unwrap_or('Z')
+fn start(flags: &str, script: &str) -> Child {
+    sirtaki(&format!("run {flags} -- sh -c"), &[script]).spawn().unwrap()
 }
 
 #[test]
 fn output_is_prefixed_by_rank_and_input_goes_to_rank_zero() {
-    let mut launcher = start(3, r#"echo "of $SIRTAKI_SIZE, read '$(cat)'"; printf "end $SIRTAKI_RANK" >&2"#);
-    launcher.stdin.take().unwrap().write_all(b"hello").unwrap();
-    let (code, lines, errors) = finish(launcher);
-    assert_eq!(code, Some(0));
-    assert_eq!(lines, ["[0] of 3, read 'hello'", "[1] of 3, read ''", "[2] of 3, read ''"]);
-    assert!(errors.contains("[2] end 2\n"), "{errors}");
+    let script = r#"echo "of $SIRTAKI_SIZE, read '$(cat)'"; printf "end $SIRTAKI_RANK" >&2"#;
+    let outcome = sirtaki("run -np 3 sh -c", &[script]).run_with("hello");
+    assert!(outcome.err.contains("[2] end 2\n"), "{outcome:?}");
+    assert_eq!(outcome.sorted_lines(), ["[0] of 3, read 'hello'", "[1] of 3, read ''", "[2] of 3, read ''"]);
 }
 
 #[test]
 fn arguments_arrive_as_they_were_given() {
-    for count in [&["-np", "1"][..], &["-np=1"], &["-n", "1"], &["--num-proc", "1"]] {
-        let command = ["printf", "<%s>", "-np", "two words", "$HOME", "--", "--help", ""];
-        let (code, lines, _) = finish(sirtaki(&[&["run"], count, &command].concat()));
-        assert_eq!((code, lines), (Some(0), vec!["[0] <-np><two words><$HOME><--><--help><>".to_owned()]));
+    for flags in ["-np 1", "-np=1", "-n 1", "--num-proc 1", "-x A=-np --timeout 1 -np 1", "-H localhost"] {
+        let output = sirtaki(&format!("run {flags} printf <%s>"), &AWKWARD).run().success();
+        assert_eq!(output, format!("[0] {}\n", bracketed(&AWKWARD)), "{flags}");
     }
+}
+
+#[test]
+fn arguments_and_variables_arrive_through_each_mpirun() {
+    let script = r#"printf '<%s>' "$A" "$@""#;
+    for mpirun in ["mpirun.openmpi", "mpirun.mpich"] {
+        for word in AWKWARD {
+            let rest = [&format!("A={word}"), "sh", "-c", script, "sh", word, "a", "b"];
+            let output = sirtaki(&format!("run -np 1 --mpi --mpirun {mpirun} -x"), &rest).run().success();
+            assert_eq!(output, bracketed(&[word, word, "a", "b"]), "{mpirun}");
+        }
+        assert_eq!(finish(start(&format!("-np 3 --mpi --mpirun {mpirun}"), "exit 7")).code, Some(7));
+    }
+}
+
+#[test]
+fn a_dry_run_prints_what_each_way_needs() {
+    let folder = tempfile::tempdir().unwrap();
+    let dry_run = |flags: &str| {
+        let mut command = sirtaki(&format!("run --dry-run -H 127.0.0.1:1,me@127.0.0.9:3 -np 3 {flags}"), &["a b"]);
+        command.env_clear().env("PATH", "/usr/bin:/bin").env("TMPDIR", folder.path()).run().success()
+    };
+    let ssh = dry_run("-p 2222");
+    assert!(ssh.starts_with("# rank 0 on 127.0.0.1\n# ranks 1-2 on me@127.0.0.9\nssh -p 2222 -T "), "{ssh}");
+    assert!(ssh.ends_with("agent'\n# every rank runs\n'a b'\n"), "{ssh}");
+
+    let open_mpi = dry_run("--mpi --mpirun mpirun.openmpi --interface 127.0.0.0/8 --mpi-args -bind-to --mpi-args core");
+    for part in ["-np 3 -H 127.0.0.1:1,me@127.0.0.9:2", "btl_tcp_if_include 127.0.0.0/8", "-x PATH", "core 'a b'\n"] {
+        assert!(open_mpi.contains(part) && !open_mpi.contains("bind-to none"), "{part}: {open_mpi}");
+    }
+    let mpich = dry_run("--mpi --mpirun mpirun.mpich -x A=1");
+    let expected = "-np 3 -hosts 127.0.0.1:1,me@127.0.0.9:2 -localhost 127.0.0.1 -genvlist A,PATH 'a b'";
+    assert_eq!(mpich, format!("env A=1 mpirun.mpich {expected}\n"));
+}
+
+#[test]
+fn a_part_of_a_job_has_its_own_ranks() {
+    let lines = finish(start("-np 6 --part 2/3", "echo $SIRTAKI_SIZE $SIRTAKI_LOCAL_RANK/$SIRTAKI_LOCAL_SIZE"));
+    assert_eq!(lines.sorted_lines(), ["[4] 6 0/2", "[5] 6 1/2"]);
+}
+
+#[test]
+fn output_is_also_kept_in_a_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("-np 11 --timestamps --output-dir {}", folder.path().display());
+    let lines = finish(start(&flags, "echo out $SIRTAKI_RANK; printf err >&2")).sorted_lines();
+    assert!(lines.iter().all(|line| humantime::parse_rfc3339(line.split(' ').next().unwrap()).is_ok()), "{lines:?}");
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    assert_eq!([read("rank.03/stdout"), read("rank.10/stderr")], ["out 3\n", "err"]);
 }
 
 #[test]
 fn the_first_failure_ends_the_rest_and_gives_the_status() {
-    let (code, _, errors) = finish(start(3, r#"[ "$SIRTAKI_RANK" = 1 ] && exit 7; sleep 600"#));
-    assert_eq!((code, errors.as_str()), (Some(7), "sirtaki: rank 1 exited with status 7\n"));
-    let (code, _, errors) = finish(start(2, r#"[ "$SIRTAKI_RANK" = 0 ] && kill -KILL $$; kill -STOP $$"#));
-    assert_eq!((code, errors.as_str()), (Some(137), "sirtaki: rank 0 was killed by SIGKILL\n"));
+    let Outcome { code, err, .. } = finish(start("-np 3", r#"[ "$SIRTAKI_RANK" = 1 ] && exit 7; sleep 600"#));
+    assert_eq!((code, err.as_str()), (Some(7), "sirtaki: rank 1 exited with status 7\n"));
+    let Outcome { code, err, .. } = finish(start("-np 2", r#"[ "$SIRTAKI_RANK" = 0 ] && kill -9 $$; kill -STOP $$"#));
+    assert_eq!((code, err.as_str()), (Some(137), "sirtaki: rank 0 was killed by SIGKILL\n"));
+}
+
+#[test]
+fn a_job_whose_output_has_no_reader_ends() {
+    let mut launcher = start("-np 2", "while echo line; do sleep 0.01; done");
+    drop(launcher.stdout.take());
+    finish(launcher).fails_with(&["could not write the output"]);
 }
 
 #[test]
 fn bad_invocations_say_what_is_wrong() {
-    let (code, _, errors) = finish(sirtaki(&["run", "-np", "2", "/no/such/program"]));
-    assert!(code == Some(127) && errors.contains(r#"could not start "/no/such/program""#), "{errors}");
-    for count in ["0", "two", "5000"] {
-        let (code, _, errors) = finish(sirtaki(&["run", "-np", count, "true"]));
-        assert!(code == Some(2) && errors.contains(count), "{errors}");
+    let missing = sirtaki("run -np 2 /no/such/program", &[]).run();
+    assert_eq!(missing.fails_with(&[r#"could not start "/no/such/program""#]).code, Some(127));
+    for (flags, cause) in [
+        ("-np 0", "not a number from 1"),
+        ("-np two", "two"),
+        ("-np 5000", "5000 ranks on localhost are over the limit of 1024"),
+        ("", "--np"),
+        ("-np 3 -H a,b", "-np is 3, but the hosts have 2 slots"),
+        ("-H a:x", "-H: \"x\" is not a number"),
+        ("--hostfile /no/such/file", "/no/such/file: No such file"),
+        ("--hostfile /dev/zero", "larger than the limit of 16 MiB"),
+        ("-H a --job b", "cannot be used with"),
+        ("-np 3 --part 0/2", "3 ranks do not make 2 equal parts"),
+        ("-np 1 -x NO_SUCH_VARIABLE", "NO_SUCH_VARIABLE is not set here"),
+        ("-np 1 -x SIRTAKI_RANK=4", "SIRTAKI_RANK is set by the launcher"),
+        ("-np 1 --interface absent0", "\"absent0\" matches none of lo"),
+        ("-np 1 --mpi --mpirun /bin/true", "is not that of Open MPI, MPICH or Intel MPI"),
+        ("--job train", "no cluster is configured"),
+    ] {
+        sirtaki(&format!("run {flags} true"), &[]).run().fails_with(&[cause]);
     }
+    let bad_line = sirtaki("run --hostfile - true", &[]).run_with("a\r\n\r\nb slots=two\r\n");
+    bad_line.fails_with(&["standard input, line 3: \"slots=two\" is not a number"]);
 }
 
 #[test]
 fn signals_are_passed_on() {
-    let mut launcher = start(
-        2,
-        "trap 'echo usr1' USR1; trap 'echo term; exit' TERM; echo ready; while :; do read _ </dev/null; done; ",
-    );
-    first_words(&mut launcher, 2);
-    kill_process(Pid::from_child(&launcher), Signal::USR1).unwrap();
-    assert_eq!(first_words(&mut launcher, 2), ["usr1", "usr1"]);
-    kill_process(Pid::from_child(&launcher), Signal::TERM).unwrap();
-    assert_eq!(finish(launcher).1, ["[0] term", "[1] term"]);
+    let script = "trap 'echo usr1' USR1; trap 'echo term; exit' TERM; echo ready; while :; do read _ </dev/null; done";
+    let mut launcher = start("-np 2", script);
+    last_words(&mut launcher, 2);
+    send(&launcher, Signal::USR1);
+    assert_eq!(last_words(&mut launcher, 2), ["usr1", "usr1"]);
+    send(&launcher, Signal::TERM);
+    let output = finish(launcher).out;
+    assert!(output.contains("[0] term\n") && output.contains("[1] term\n"), "{output}");
 }
 
 #[test]
 fn suspending_the_launcher_suspends_the_ranks() {
-    let mut launcher = start(1, "echo $$; exec sleep 600");
-    let (rank, own) = (first_words(&mut launcher, 1).remove(0), launcher.id().to_string());
-    kill_process(Pid::from_child(&launcher), Signal::TSTP).unwrap();
+    let mut launcher = start("-np 1", "echo $$; exec sleep 600");
+    let (rank, own) = (last_words(&mut launcher, 1).remove(0), launcher.id().to_string());
+    send(&launcher, Signal::TSTP);
     eventually("both are stopped", || state(&rank) == 'T' && state(&own) == 'T');
-    kill_process(Pid::from_child(&launcher), Signal::CONT).unwrap();
+    send(&launcher, Signal::CONT);
     eventually("the rank runs", || state(&rank) == 'S');
-    kill_process(Pid::from_child(&launcher), Signal::TERM).unwrap();
-    assert_eq!(finish(launcher).0, Some(143));
+    send(&launcher, Signal::TERM);
+    assert_eq!(finish(launcher).code, Some(143));
 }
 
 #[test]
 fn nothing_outlives_the_launcher_even_when_it_is_killed() {
-    for (ending, signal) in [("wait", Some(Signal::KILL)), ("exit", None)] {
-        let mut launcher = start(2, &format!("trap '' TERM HUP; sleep 600 & echo $!; echo $$; {ending}"));
-        let pids = first_words(&mut launcher, 4);
-        signal.into_iter().for_each(|signal| kill_process(Pid::from_child(&launcher), signal).unwrap());
-        finish(launcher);
+    for (flags, ending) in
+        [("", "wait"), ("", "exit"), ("--mpi --mpirun mpirun.openmpi", "wait"), ("--mpi --mpirun mpirun.mpich", "wait")]
+    {
+        let script = format!("trap '' TERM HUP; sleep 600 & echo $!; echo $$; {ending}");
+        let mut launcher = start(&format!("-np 2 {flags}"), &script);
+        let pids = last_words(&mut launcher, 4);
+        if ending != "exit" {
+            send(&launcher, Signal::KILL);
+        }
         eventually("the ranks and their children are gone", || pids.iter().all(|pid| state(pid) == 'Z'));
+        launcher.wait().unwrap();
     }
+}
+
+#[test]
+fn the_doctor_says_what_to_do_about_what_is_missing() {
+    let report = sirtaki("doctor", &[]).env("PATH", "/no/such/folder").run().success();
+    for finding in ["an allreduce of 2 ranks works", "no mpirun in PATH", "install Open MPI", "set KUBECONFIG"] {
+        assert!(report.contains(finding), "{finding}: {report}");
+    }
+    assert!(sirtaki("doctor", &[]).run().success().contains("with mpicc"));
+    let misconfigured = sirtaki("doctor", &[]).env("SIRTAKI_PEER_TIMEOUT", "soon").run();
+    assert!(misconfigured.code == Some(1) && misconfigured.out.contains("\"soon\" is not a time"), "{misconfigured:?}");
 }

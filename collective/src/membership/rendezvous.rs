@@ -1,7 +1,7 @@
 //! The service where ranks meet: it waits for a hello from each, then sends all of them the roster.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
@@ -83,12 +83,16 @@ struct Control {
 }
 
 impl Rendezvous {
-    /// Listens at `address` for a job of `size` ranks, with a new token. Port 0 takes any free port.
+    /// Listens at `address` for a job of `size` ranks, with a new token. Port 0 takes any free port, and
+    /// `[::]` stands for all addresses of this machine, whether or not it has IPv6.
     pub fn bind(address: SocketAddr, size: usize) -> Result<Self> {
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::misuse(format!("a job has from 1 to {MAX_RANKS} ranks, not {size}")));
         }
-        let listener = Socket::listen(&address.into()).or_could_not(format_args!("listen at {address}"))?;
+        let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
+        let listener =
+            if is_everywhere { Socket::listen_everywhere(address.port()) } else { Socket::listen(&address.into()) };
+        let listener = listener.or_could_not(format_args!("listen at {address}"))?;
         Self::serve(listener, None, size, Token::generate()?)
     }
 

@@ -5,8 +5,10 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_current_process_group, kill_process_group};
@@ -17,6 +19,16 @@ pub const GUARD_COMMAND: &str = "guard-process-group";
 pub const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 pub const PASSING: [Signal; 4] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT];
 
+/// How long a process that has others to end, as mpirun has, gets for that.
+const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
+
+/// What the guard does when the launcher is gone.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Ending {
+    Kill,
+    TerminateFirst,
+}
+
 /// Dropping it kills whatever is left in the group.
 pub struct Group {
     /// Not waited for until the end, so that the group's id cannot be given to another process.
@@ -24,9 +36,11 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new() -> Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg(GUARD_COMMAND).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+    /// `program` is the `sirtaki` command.
+    pub fn new(program: &Path, ending: Ending) -> Result<Self> {
+        let mut command = Command::new(program);
+        command.args([GUARD_COMMAND, if ending == Ending::Kill { "kill" } else { "terminate-first" }]);
+        command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut guard = command.spawn().context("could not start the guard process")?;
         guard
             .stdout
@@ -44,6 +58,10 @@ impl Group {
     pub fn signal(&self, signal: Signal) {
         // Fails only if nothing in the group is alive.
         _ = kill_process_group(Pid::from_child(&self.guard), signal);
+        // A stopped process has to run again to act on it.
+        if ENDING.contains(&signal) {
+            self.signal(Signal::CONT);
+        }
     }
 }
 
@@ -55,7 +73,7 @@ impl Drop for Group {
 }
 
 /// The guard's whole life.
-pub fn guard() -> Result<ExitCode> {
+pub fn guard(ending: Ending) -> Result<()> {
     anyhow::ensure!(rustix::process::getpgrp() == rustix::process::getpid(), "this command is for `sirtaki run` alone");
     // Reading the terminal from this group, as a rank might try to, sends these last two to all of it.
     for signal in ENDING.into_iter().chain(PASSING).chain([Signal::TTIN, Signal::TTOU]) {
@@ -63,6 +81,10 @@ pub fn guard() -> Result<ExitCode> {
     }
     io::stdout().write_all(b"\n")?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
-    kill_current_process_group(Signal::KILL)?;
-    Ok(ExitCode::SUCCESS)
+    if ending == Ending::TerminateFirst {
+        kill_current_process_group(Signal::TERM)?;
+        kill_current_process_group(Signal::CONT)?;
+        std::thread::sleep(TIME_TO_CLEAN_UP);
+    }
+    Ok(kill_current_process_group(Signal::KILL)?)
 }

@@ -1,0 +1,41 @@
+# The sirtaki command and the examples, with what an MPIJob needs. From the root of the repository:
+#
+#   docker build -f k8s/Dockerfile -t sirtaki:cpu .
+#   docker build -f k8s/Dockerfile -t sirtaki:cuda --build-arg VARIANT=cuda .
+ARG VARIANT=cpu
+ARG CUDA=12.8.1
+
+FROM debian:bookworm-slim AS base-cpu
+FROM base-cpu AS tools-cpu
+ENV FEATURES=mpi
+
+# NVIDIA's runtime image has NCCL.
+FROM nvidia/cuda:${CUDA}-runtime-ubuntu22.04 AS base-cuda
+FROM nvidia/cuda:${CUDA}-devel-ubuntu22.04 AS tools-cuda
+# The oldest GPU that candle's kernels are to run on.
+ARG CUDA_COMPUTE_CAP=80
+ENV FEATURES=mpi,sirtaki-bench/cuda,sirtaki-examples/cuda CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP}
+
+FROM rust:1.95-slim-bookworm AS rust
+
+FROM tools-${VARIANT} AS build
+COPY --from=rust /usr/local/cargo /usr/local/cargo
+COPY --from=rust /usr/local/rustup /usr/local/rustup
+ENV CARGO_HOME=/usr/local/cargo RUSTUP_HOME=/usr/local/rustup PATH=/usr/local/cargo/bin:${PATH}
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        build-essential ca-certificates libclang-dev libopenmpi-dev pkg-config
+WORKDIR /source
+COPY . .
+RUN cargo build --release --locked --bins --features "${FEATURES}" --config 'profile.release.strip=true' \
+    && install -D -t /out target/release/sirtaki target/release/sirtaki-bench target/release/fashion-mnist
+
+FROM base-${VARIANT}
+# sshd makes host keys when it is installed. A job brings its own, and an image must hold none.
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates openmpi-bin openssh-client openssh-server \
+    && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
+    && useradd --uid 1000 --create-home --password '*' sirtaki
+COPY --from=build /out/ /usr/local/bin/
+USER 1000:1000
+WORKDIR /home/sirtaki
+CMD ["sirtaki", "doctor"]

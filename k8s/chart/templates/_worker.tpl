@@ -1,0 +1,45 @@
+{{/* What both kinds of job have in common. */}}
+
+{{- define "sirtaki.command" -}}
+{{- range .Values.command }}
+- {{ include "sirtaki.literal" . }}
+{{- end }}
+{{- end }}
+
+{{- define "sirtaki.variables" -}}
+{{- if not (hasKey (merge dict .Values.env .Values.secretEnv) "SIRTAKI_START_TIMEOUT") }}
+- {name: SIRTAKI_START_TIMEOUT, value: 30min}
+{{- end }}
+{{- range $name, $value := .Values.env }}
+- {name: {{ quote $name }}, value: {{ include "sirtaki.literal" $value }}}
+{{- end }}
+{{- range $key, $secret := .Values.secretEnv }}
+- {name: {{ quote $key }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ quote $key }}}}}
+{{- end }}
+{{- end }}
+
+{{/* A worker's spec, which ends inside its container. */}}
+{{- define "sirtaki.worker" -}}
+{{ include "sirtaki.podSettings" (list . .Values.serviceAccount) }}
+volumes: {{ include "sirtaki.volumes" . }}
+{{- if or .Values.staging.source (eq .Values.storage.kind "fsx") }}
+initContainers:
+  - name: wait-for-storage
+    {{- include "sirtaki.container" (list . "") | nindent 4 }}
+    volumeMounts: {{ include "sirtaki.mounts" . }}
+    command:
+      - /bin/sh
+      - -c
+      - until [ -w "$0" ]; do sleep 1; done
+      - {{ empty .Values.staging.source | ternary "/shared" (include "sirtaki.stagedMark" .) }}
+{{- end }}
+containers:
+  - name: main
+    {{- include "sirtaki.container" (list . "") | nindent 4 }}
+    volumeMounts: {{ include "sirtaki.mounts" . }}
+    {{- $limits := deepCopy .Values.resources }}
+    {{- with .Values.gpus }}{{ $_ := set $limits "nvidia.com/gpu" . }}{{ end }}
+    {{- with $limits }}
+    resources: {limits: {{ include "sirtaki.texts" . }}}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,130 @@
+//! The `sirtaki` command's flags, and the step from them to the rest of this crate.
+
+mod doctor;
+mod hostfile;
+mod jobs;
+mod run;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::run::console::say;
+use crate::run::{agent, group};
+
+/// Starts Sirtaki jobs, on this host, on others, and on Kubernetes.
+#[derive(Parser)]
+#[command(name = "sirtaki", bin_name = "sirtaki", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a command as every rank of a job, here or on several hosts
+    #[command(
+        override_usage = "sirtaki run [-np <N>] [-H <HOSTS> | --hostfile <FILE> | --job <NAME>] [OPTIONS] [--] <COMMAND>..."
+    )]
+    Run(Box<run::Options>),
+    /// Writes a hostfile of a job's ready worker pods
+    Hostfile(hostfile::Options),
+    /// Starts a job on Kubernetes
+    Submit(Box<jobs::Submit>),
+    /// Shows how a job on Kubernetes is doing, and why if it is not running
+    Status(jobs::Status),
+    /// Prints the output of a job on Kubernetes
+    Logs(jobs::Logs),
+    /// Deletes a job on Kubernetes, and waits until nothing of it is left
+    Delete(jobs::Delete),
+    /// Reports what this machine offers, and what to do about what is missing
+    Doctor(doctor::Options),
+    #[command(name = agent::AGENT_COMMAND, hide = true)]
+    Agent,
+    #[command(name = group::GUARD_COMMAND, hide = true)]
+    Guard { ending: group::Ending },
+}
+
+#[derive(clap::Args)]
+struct Namespace {
+    /// The Kubernetes namespace [default: that of the current context, or of this pod]
+    #[arg(short, long)]
+    namespace: Option<String>,
+}
+
+/// The whole of the command, which returns its exit code. `program` is the path that starts it again.
+pub fn main(program: &Path, arguments: Vec<OsString>) -> u8 {
+    let done = |()| 0;
+    let outcome = match Arguments::parse_from(with_long_np(arguments)).command {
+        Command::Run(options) => options.run(program),
+        Command::Hostfile(options) => options.run().map(done),
+        Command::Submit(options) => options.run().map(done),
+        Command::Status(options) => block_on(options.run()),
+        Command::Logs(options) => block_on(options.run()).map(done),
+        Command::Delete(options) => block_on(options.run()).map(done),
+        Command::Doctor(options) => options.run(),
+        Command::Agent => agent::serve(program).map(done),
+        Command::Guard { ending } => group::guard(ending).map(done),
+    };
+    outcome.unwrap_or_else(|error| {
+        // As after `| head`.
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            say(format_args!("{error:#}"));
+        }
+        1
+    })
+}
+
+/// Spells mpirun's `-np` so that clap can read it, among the flags of `run` and not those of its command.
+fn with_long_np(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    let all = Arguments::command();
+    let Some(run) = arguments.get(1).filter(|&it| it == "run").and_then(|it| all.find_subcommand(it)) else {
+        return arguments;
+    };
+    let takes_next = |flag: &str| {
+        let is_named = |it: &clap::Arg| match flag.strip_prefix("--") {
+            Some(long) => it.get_long() == Some(long) || it.get_all_aliases().is_some_and(|all| all.contains(&long)),
+            None => it.get_short().is_some_and(|short| flag == format!("-{short}")),
+        };
+        run.get_arguments().any(|it| is_named(it) && it.get_action().takes_values())
+    };
+    let mut words = arguments.iter_mut().skip(2);
+    while let Some(word) = words.next().filter(|word| word.as_encoded_bytes().starts_with(b"-") && *word != "--") {
+        if let Some(value) = word.to_str().and_then(|flag| flag.strip_prefix("-np")) {
+            *word =
+                if value.is_empty() { "--np".into() } else { format!("--np={}", value.trim_start_matches('=')).into() };
+        }
+        if word.to_str().is_some_and(takes_next) {
+            words.next();
+        }
+    }
+    arguments
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A name that is still being looked up must not hold the command.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Unlike `println!`, it does not panic on a closed pipe.
+fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    Ok(io::stdout().write_all(text.as_ref())?)
+}
+
+/// As in the `SIRTAKI_*` variables, a bare number is seconds.
+fn duration(text: &str) -> Result<Duration> {
+    Ok(text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))?)
+}
+
+fn count(text: &str) -> Result<usize> {
+    let most = crate::hostfile::MAX_SLOTS;
+    let count = text.trim().parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| anyhow::anyhow!("not a number from 1 to {most}"))
+}

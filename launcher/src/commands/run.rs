@@ -1,0 +1,218 @@
+//! `sirtaki run`
+
+use std::ffi::{OsStr, OsString};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use sirtaki::Config;
+
+use super::hostfile::Wait;
+use super::{count, print};
+use crate::hostfile::{self, Host};
+use crate::pods::{Address, Query, Selector};
+use crate::run::mpirun::Mpirun;
+use crate::run::shell::Shell;
+use crate::run::{MAX_LOCAL_RANKS, Plan, RESERVED_VARIABLES, Variables, parse_variable, supervisor};
+
+/// Variables that start like this go to every host.
+const PASSED_ON: [&str; 3] = ["SIRTAKI_", "NCCL_", "HOROVOD_"];
+/// These go to hosts that are reached by ssh, which are taken to be set up like this one.
+const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("where").args(["hosts", "hostfile", "job", "selector", "part"])))]
+pub struct Options {
+    /// The number of ranks; also written -np [default: all slots of the hosts]
+    #[arg(short, long, visible_alias = "num-proc", value_name = "N", value_parser = count)]
+    #[arg(required_unless_present_any = ["hosts", "hostfile", "job", "selector"])]
+    np: Option<usize>,
+    /// A variable for every rank; without a value, this shell's
+    #[arg(short = 'x', long, value_name = "NAME[=VALUE]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_variable(&text)))]
+    env: Vec<(OsString, OsString)>,
+    /// Also keep each rank's output, in DIR/rank.N/stdout and stderr
+    #[arg(long, value_name = "DIR", conflicts_with = "mpi")]
+    output_dir: Option<PathBuf>,
+    /// Start each line of output with the time
+    #[arg(long, conflicts_with = "mpi")]
+    timestamps: bool,
+    /// Print the commands, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    /// Hosts and their slots, such as a:4,b:4
+    #[arg(short = 'H', long, help_heading = "Hosts")]
+    hosts: Option<String>,
+    /// A hostfile of Open MPI, MPICH, Intel MPI or Horovod
+    #[arg(long, value_name = "FILE", help_heading = "Hosts")]
+    hostfile: Option<PathBuf>,
+    /// The slots of every host, whatever it says itself
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Hosts")]
+    slots: Option<usize>,
+    /// The interface or CIDR block between hosts [default: by route]
+    #[arg(long, value_name = "NAME|CIDR", help_heading = "Hosts")]
+    interface: Option<String>,
+    /// How to reach the hosts [default: kubectl for --job and -l, else ssh]
+    #[arg(long, value_enum, help_heading = "Hosts")]
+    via: Option<Via>,
+    #[arg(short = 'p', long, value_name = "PORT", help_heading = "Hosts", help = "The port of sshd")]
+    ssh_port: Option<u16>,
+    /// The private key for ssh
+    #[arg(short = 'i', long, value_name = "FILE", help_heading = "Hosts")]
+    ssh_identity: Option<PathBuf>,
+    /// As for `ssh -o`
+    #[arg(long, value_name = "KEY=VALUE", help_heading = "Hosts")]
+    ssh_option: Vec<OsString>,
+    /// Start only the I-th of N equal parts of the ranks, here, where a scheduler starts one launcher on each host
+    #[arg(long, value_name = "I/N", value_parser = part, conflicts_with = "mpi", help_heading = "Hosts")]
+    part: Option<(usize, usize)>,
+
+    /// Run on the ready worker pods of this Kubernetes job
+    #[arg(long, value_name = "NAME", help_heading = "Pods")]
+    job: Option<String>,
+    /// Run on the ready worker pods with these labels
+    #[arg(short = 'l', long, help_heading = "Pods")]
+    selector: Option<Selector>,
+    /// [default: that of the current context, or of this pod]
+    #[arg(long, help_heading = "Pods")]
+    namespace: Option<String>,
+    /// The container for `kubectl exec`
+    #[arg(long, value_name = "NAME", help_heading = "Pods")]
+    container: Option<String>,
+    #[command(flatten, next_help_heading = "Pods")]
+    wait: Wait,
+
+    /// Start the ranks through mpirun
+    #[arg(long, help_heading = "MPI")]
+    mpi: bool,
+    /// Which mpirun
+    #[arg(long, value_name = "PATH", default_value = "mpirun", requires = "mpi", help_heading = "MPI")]
+    mpirun: OsString,
+    /// More flags for mpirun, split as a shell would
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, requires = "mpi", help_heading = "MPI")]
+    mpi_args: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Via {
+    Ssh,
+    /// `kubectl exec`, for which the hosts are names of pods
+    Kubectl,
+}
+
+fn part(text: &str) -> Result<(usize, usize)> {
+    let numbers = text.split_once('/').and_then(|(index, all)| index.parse().ok().zip(all.parse().ok()));
+    numbers.filter(|(index, all)| index < all).context("not I/N, with I from 0 to N - 1")
+}
+
+impl Options {
+    pub fn run(self, program: &Path) -> Result<u8> {
+        let mut config = Config::from_env()?;
+        config.interface = self.interface.clone().or(config.interface);
+        let (hosts, near) = self.hosts()?;
+        let size = self.np.unwrap_or_else(|| hosts.iter().map(|host| host.slots).sum());
+        let plan = Plan {
+            program: program.to_owned(),
+            command: self.command.clone(),
+            variables: self.variables()?,
+            config,
+            hosts: fill(hosts, self.part.map_or(size, |(_, parts)| size / parts))?,
+            shell: self.shell(),
+            size,
+            part_from: self.part.map(|(index, parts)| index * size / parts),
+            output_folder: self.output_dir,
+            has_timestamps: self.timestamps,
+        };
+        let flags =
+            self.mpi_args.iter().map(|it| shlex::split(it).context("--mpi-args has a quote that is not closed"));
+        let flags: Vec<_> = flags.collect::<Result<Vec<_>>>()?.concat().into_iter().map(OsString::from).collect();
+        let mpirun = Mpirun { program: &self.mpirun, flags: &flags, near };
+        let lines = match (self.mpi, self.dry_run) {
+            (true, false) => return mpirun.run(&plan),
+            (false, false) => return supervisor::run(&plan),
+            (true, true) => vec![mpirun.describe(&plan)?],
+            (false, true) => supervisor::describe(&plan),
+        };
+        lines.iter().try_for_each(|line| print([line.as_encoded_bytes(), b"\n"].concat())).map(|()| 0)
+    }
+
+    fn is_for_pods(&self) -> bool {
+        self.job.is_some() || self.selector.is_some()
+    }
+
+    fn via(&self) -> Via {
+        self.via.unwrap_or(if self.is_for_pods() { Via::Kubectl } else { Via::Ssh })
+    }
+
+    /// With pods, also the address of the first.
+    fn hosts(&self) -> Result<(Vec<Host>, Option<IpAddr>)> {
+        let mut hosts = if self.is_for_pods() {
+            let query = self.job.iter().fold(Query::new(), Query::job);
+            let query = self.selector.clone().into_iter().fold(query, Query::selector);
+            let workers = self.wait.for_workers(self.namespace.as_deref(), &query)?;
+            let by_ip = workers.hosts(Address::Ip, self.slots)?;
+            let near = by_ip[0].name.parse().ok();
+            return Ok((if self.via() == Via::Ssh { by_ip } else { workers.hosts(Address::Name, self.slots)? }, near));
+        } else if let Some(list) = &self.hosts {
+            hostfile::parse_list(list).context("-H")?
+        } else if let Some(path) = &self.hostfile {
+            hostfile::read(path)?
+        } else {
+            let (size, parts) = (self.np.unwrap_or(1), self.part.map_or(1, |(_, parts)| parts));
+            ensure!(size % parts == 0, "{size} ranks do not make {parts} equal parts");
+            ensure!(self.via() == Via::Ssh, "--via kubectl needs pods: give --job, -l, -H or --hostfile");
+            vec![Host::new("localhost", size / parts)]
+        };
+        hosts.iter_mut().for_each(|host| host.slots = self.slots.unwrap_or(host.slots));
+        Ok((hosts, None))
+    }
+
+    fn shell(&self) -> Shell {
+        let flag = |name: &str, value: &OsStr| [name.into(), value.to_owned()];
+        if self.via() == Via::Kubectl {
+            let namespace = self.namespace.iter().flat_map(|name| flag("--namespace", name.as_ref()));
+            let container = self.container.iter().flat_map(|name| flag("--container", name.as_ref()));
+            return Shell::Kubectl(namespace.chain(container).collect());
+        }
+        let port = self.ssh_port.iter().flat_map(|port| flag("-p", port.to_string().as_ref()));
+        let identity = self.ssh_identity.iter().flat_map(|path| flag("-i", path.as_ref()));
+        Shell::Ssh(port.chain(identity).chain(self.ssh_option.iter().flat_map(|it| flag("-o", it))).collect())
+    }
+
+    fn variables(&self) -> Result<Variables> {
+        let is_reserved = |name: &OsString| RESERVED_VARIABLES.iter().any(|reserved| name == reserved);
+        if let Some((name, _)) = self.env.iter().find(|(name, _)| is_reserved(name)) {
+            bail!("{} is set by the launcher itself", name.display());
+        }
+        let is_passed_on = |name: &str| {
+            PASSED_ON.iter().any(|start| name.starts_with(start)) && name != "SIRTAKI_HOST_ID"
+                || self.via() == Via::Ssh && SEARCH_PATHS.contains(&name)
+        };
+        let own = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_passed_on) && !is_reserved(name));
+        let interface = self.interface.iter().map(|interface| ("SIRTAKI_INTERFACE".into(), interface.into()));
+        Ok(own.chain(self.env.clone()).chain(interface).collect())
+    }
+}
+
+/// Gives `size` ranks to the hosts in order, each all that it can take, and leaves out those that get none.
+fn fill(mut hosts: Vec<Host>, size: usize) -> Result<Vec<Host>> {
+    let slots: usize = hosts.iter().map(|host| host.slots).sum();
+    ensure!(size <= slots, "-np is {size}, but the hosts have {slots} slots; a host with no count has one");
+    let mut left = size;
+    hosts.retain_mut(|host| {
+        host.slots = host.slots.min(left);
+        left -= host.slots;
+        host.slots > 0
+    });
+    match hosts.iter().find(|host| host.slots > MAX_LOCAL_RANKS) {
+        Some(Host { name, slots }) => {
+            bail!("{slots} ranks on {name} are over the limit of {MAX_LOCAL_RANKS} for a host")
+        }
+        None => Ok(hosts),
+    }
+}

@@ -1,0 +1,195 @@
+//! What `sirtaki submit` is asked to run. All that a cluster would accept and then fail on is refused here.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
+
+use super::Kind;
+use crate::hostfile::MAX_SLOTS;
+use crate::quantity;
+use crate::run::{MAX_LOCAL_RANKS, RESERVED_VARIABLES};
+
+#[derive(clap::Args)]
+pub struct Spec {
+    /// The job's name
+    pub name: String,
+    /// The container image
+    #[arg(long)]
+    pub image: String,
+    /// The number of worker pods
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub workers: usize,
+    /// NVIDIA GPUs for each worker
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub gpus: usize,
+    /// Ranks on each worker; more than one needs `sirtaki` in the image [default: its GPUs, else 1]
+    #[arg(long, value_name = "N")]
+    slots: Option<usize>,
+    /// Processors for each worker, such as 4 or 500m
+    #[arg(long, value_parser = amount)]
+    pub cpu: Option<String>,
+    /// Memory for each worker, such as 16Gi
+    #[arg(long, value_parser = memory)]
+    pub memory: Option<String>,
+    /// Another resource for each worker, such as vpc.amazonaws.com/efa=1
+    #[arg(long, value_name = "NAME=AMOUNT", value_parser = resource)]
+    pub resource: Vec<(String, String)>,
+    /// A variable for every rank; without a value, this shell's
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// A variable from a Secret, under the name of its key there
+    #[arg(long, value_name = "SECRET:KEY", value_parser = secret_key)]
+    pub secret_env: Vec<(String, String)>,
+    /// A PersistentVolumeClaim to mount at /data, read-only
+    #[arg(long, value_name = "CLAIM", value_parser = object_name)]
+    data: Option<String>,
+    /// A PersistentVolumeClaim to mount at /checkpoints
+    #[arg(long, value_name = "CLAIM", value_parser = object_name)]
+    checkpoints: Option<String>,
+    /// A PersistentVolumeClaim to mount elsewhere
+    #[arg(long, value_name = "CLAIM:PATH[:ro]", value_parser = mount)]
+    volume: Vec<Mount>,
+    /// Run only on nodes with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub node_selector: Vec<(String, String)>,
+    /// A label for the job and its pods
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub label: Vec<(String, String)>,
+    /// The user and group to run as
+    #[arg(long, value_name = "UID", default_value_t = 1000)]
+    pub user: u32,
+    /// The pods' service account; without one they get no API token
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    pub service_account: Option<String>,
+    /// When nodes pull the image
+    #[arg(long, value_name = "POLICY", value_parser = ["Always", "IfNotPresent", "Never"])]
+    pub pull_policy: Option<String>,
+    /// The Secret that holds the registry's credentials
+    #[arg(long, value_name = "SECRET", value_parser = object_name)]
+    pub pull_secret: Vec<String>,
+    #[arg(long, value_enum, default_value = "job")]
+    pub kind: Kind,
+    /// The program that every rank runs, and its arguments
+    #[arg(last = true, required = true)]
+    pub command: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Mount {
+    pub claim: String,
+    pub path: String,
+    pub is_read_only: bool,
+}
+
+impl Spec {
+    pub fn slots(&self) -> usize {
+        self.slots.unwrap_or(self.gpus.max(1))
+    }
+
+    pub fn mounts(&self) -> Vec<Mount> {
+        let at = |claim: &Option<String>, path: &str, is_read_only| {
+            claim.clone().map(|claim| Mount { claim, path: path.to_owned(), is_read_only })
+        };
+        let usual = [at(&self.data, "/data", true), at(&self.checkpoints, "/checkpoints", false)];
+        usual.into_iter().flatten().chain(self.volume.clone()).collect()
+    }
+
+    pub fn variable_names(&self) -> impl Iterator<Item = &str> {
+        self.env.iter().map(|(name, _)| name).chain(self.secret_env.iter().map(|(_, key)| key)).map(String::as_str)
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        let Self { name, workers, .. } = self;
+        let slots = self.slots();
+        ensure!(*workers >= 1, "--workers must be at least 1");
+        ensure!((1..=MAX_LOCAL_RANKS).contains(&slots), "a worker has from 1 to {MAX_LOCAL_RANKS} ranks, not {slots}");
+        ensure!(workers.saturating_mul(slots) <= MAX_SLOTS, "{workers} workers of {slots} are over {MAX_SLOTS} ranks");
+        ensure!(
+            is_dns_name(name) && name.starts_with(|c: char| c.is_ascii_lowercase()) && !name.contains('.'),
+            "the name {name:?} must be lower-case letters, digits and hyphens, start with a letter and not end in a hyphen"
+        );
+        let host = format!("{name}-{}{}", if self.kind == Kind::MpiJob { "worker-" } else { "" }, workers - 1);
+        ensure!(host.len() <= 63, "the name is too long: the host name {host} would have more than 63 characters");
+        ensure!(
+            !self.image.is_empty() && !self.image.contains(char::is_whitespace),
+            "{:?} is not an image",
+            self.image
+        );
+        ensure!(!self.command[0].is_empty(), "the command is empty");
+
+        let mounts = self.mounts();
+        once_each("mount path", mounts.iter().map(|mount| mount.path.as_str()).chain(["/dev/shm"]))?;
+        once_each("variable", self.variable_names())?;
+        if let Some(name) = self.variable_names().find(|name| RESERVED_VARIABLES.contains(name)) {
+            bail!("{name} is set by the job itself");
+        }
+        if let Some((key, _)) = self.label.iter().find(|(key, _)| key.starts_with("sirtaki/")) {
+            bail!("the label {key} is set by the job itself");
+        }
+        Ok(())
+    }
+}
+
+fn once_each<'a>(what: &str, mut items: impl Iterator<Item = &'a str>) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    items.try_for_each(|item| if seen.insert(item) { Ok(()) } else { bail!("the {what} {item} is used twice") })
+}
+
+fn is_dns_name(text: &str) -> bool {
+    let is_part = |part: &str| !part.is_empty() && !part.starts_with('-') && !part.ends_with('-');
+    text.split('.').all(is_part) && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'))
+}
+
+pub fn object_name(text: &str) -> Result<String> {
+    ensure!(is_dns_name(text) && text.len() <= 253, "a name has lower-case letters, digits, hyphens and dots");
+    Ok(text.to_owned())
+}
+
+fn amount(text: &str) -> Result<String> {
+    ensure!(
+        quantity::parse(text).is_some_and(|amount| amount > 0.0),
+        "not a quantity above 0, such as 4, 500m or 16Gi"
+    );
+    Ok(text.to_owned())
+}
+
+/// `512m` is half a byte to Kubernetes.
+fn memory(text: &str) -> Result<String> {
+    ensure!(quantity::parse(text).is_some_and(|bytes| bytes >= 1e6), "not an amount of memory such as 512Mi or 16Gi");
+    Ok(text.to_owned())
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => bail!("not a name, `=` and a value"),
+    }
+}
+
+fn resource(text: &str) -> Result<(String, String)> {
+    pair(text).and_then(|(name, value)| Ok((name, amount(&value)?)))
+}
+
+fn variable(text: &str) -> Result<(String, String)> {
+    let (name, value) = crate::run::parse_variable(text.as_ref())?;
+    let value = value.into_string().map_err(|_| anyhow::anyhow!("its value is not UTF-8"))?;
+    Ok((name.display().to_string(), value))
+}
+
+fn secret_key(text: &str) -> Result<(String, String)> {
+    let Some((secret, key)) = text.split_once(':').filter(|(_, key)| !key.contains('=')) else {
+        bail!("not SECRET:KEY")
+    };
+    Ok((object_name(secret)?, variable(&format!("{key}="))?.0))
+}
+
+fn mount(text: &str) -> Result<Mount> {
+    let (claim, path, is_read_only) = match text.split(':').collect::<Vec<_>>()[..] {
+        [claim, path] | [claim, path, "rw"] => (claim, path, false),
+        [claim, path, "ro"] => (claim, path, true),
+        _ => bail!("not CLAIM:PATH or CLAIM:PATH:ro"),
+    };
+    let path = path.trim_end_matches('/');
+    ensure!(path.starts_with('/'), "the path must start with / and name a folder");
+    Ok(Mount { claim: object_name(claim)?, path: path.to_owned(), is_read_only })
+}

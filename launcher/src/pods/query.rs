@@ -1,0 +1,162 @@
+//! Picks the workers of one job from a list of pods.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::{Address, Pod, Selector};
+use crate::error::{Error, Result, some_of};
+use crate::hostfile::Host;
+
+/// Which pods are meant. With neither a job nor a selector, the pods must be those of one job.
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    namespace: Option<String>,
+    job: Option<String>,
+    pub(crate) selector: Option<Selector>,
+}
+
+/// The pods that a [`Query`] meant.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Workers {
+    /// The workers that are running, ready and not terminating, in numeric order.
+    pub ready: Vec<Pod>,
+    /// The others, in the same order.
+    pub left_out: Vec<LeftOut>,
+}
+
+/// A pod that is not a ready worker.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// The pod.
+    pub pod: Pod,
+    /// Its role, or what it is stuck on.
+    pub reason: String,
+}
+
+impl LeftOut {
+    /// Whether it is one of the job's workers, and only not ready.
+    pub(crate) fn is_stuck(&self) -> bool {
+        self.pod.problem().is_some_and(|problem| self.reason.starts_with(problem))
+    }
+}
+
+impl fmt::Display for LeftOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.pod.name, self.reason)
+    }
+}
+
+impl Query {
+    /// All pods.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only the pods of this namespace, in a list that has several.
+    pub fn namespace(self, name: impl Into<String>) -> Self {
+        Self { namespace: Some(name.into()), ..self }
+    }
+
+    /// Only the pods of this Kubeflow job, Job, StatefulSet or job of `sirtaki submit`.
+    pub fn job(self, name: impl Into<String>) -> Self {
+        Self { job: Some(name.into()), ..self }
+    }
+
+    /// Only the pods with these labels.
+    pub fn selector(self, selector: Selector) -> Self {
+        Self { selector: Some(selector), ..self }
+    }
+
+    /// Fails unless at least one worker is ready.
+    pub fn select(&self, pods: &[Pod]) -> Result<Workers> {
+        let workers = self.sort(pods)?;
+        match workers.shortfall(1, self, pods) {
+            Some(shortfall) => Err(Error::Selection(shortfall)),
+            None => Ok(workers),
+        }
+    }
+
+    /// Like `select`, but having no workers is not an error.
+    pub(crate) fn sort(&self, pods: &[Pod]) -> Result<Workers> {
+        if self.selector.is_some() && pods.iter().any(|pod| pod.labels.is_none()) {
+            return Err(Error::Input("the table has no LABELS column; use `kubectl get pods --show-labels`".into()));
+        }
+        let mut meant: Vec<_> = pods.iter().filter(|pod| self.means(pod)).collect();
+        let namespaces: BTreeSet<_> = meant.iter().filter_map(|pod| pod.namespace()).collect();
+        let jobs: BTreeSet<_> = meant.iter().filter_map(|pod| pod.job()).collect();
+        let is_chosen = self.job.is_some() || self.selector.is_some();
+        let several = |what, names: BTreeSet<_>, flags| {
+            Error::Selection(format!("the pods are in several {what} ({}); choose with {flags}", some_of(names, ", ")))
+        };
+        if namespaces.len() > 1 {
+            return Err(several("namespaces", namespaces, "-n"));
+        } else if jobs.len() > 1 && !is_chosen {
+            return Err(several("jobs", jobs, "--job or -l"));
+        }
+
+        meant.sort_by_cached_key(|pod| (pod.job(), pod.identity.index, numeric_order(&pod.name)));
+        let mut workers = Workers::default();
+        for pod in meant.into_iter().cloned() {
+            let stray = jobs.first().filter(|_| !is_chosen && pod.job().is_none());
+            let reason = (stray.map(|job| format!("it is not in the job {job}")))
+                .or_else(|| pod.identity.other_role.as_ref().map(|role| format!("its role is {role}")))
+                .or_else(|| pod.problem.clone());
+            match reason {
+                Some(reason) => workers.left_out.push(LeftOut { pod, reason }),
+                None => workers.ready.push(pod),
+            }
+        }
+        Ok(workers)
+    }
+
+    fn means(&self, pod: &Pod) -> bool {
+        // A table does not tell the StatefulSet `a-worker` from the workers of the job `a`.
+        let is_named_for =
+            |job: &str| pod.labels.is_none() && pod.job().is_some_and(|own| job == format!("{own}-worker"));
+        self.namespace.as_ref().zip(pod.namespace.as_ref()).is_none_or(|(wanted, own)| wanted == own)
+            && self.job.as_deref().is_none_or(|job| pod.job() == Some(job) || is_named_for(job))
+            && self.selector.as_ref().zip(pod.labels.as_ref()).is_none_or(|(selector, labels)| selector.matches(labels))
+    }
+
+    fn describe(&self) -> String {
+        let job = self.job.iter().map(|job| format!(" of the job {job}"));
+        let labels = self.selector.iter().map(|selector| format!(" with the labels {selector}"));
+        job.chain(labels).chain(self.namespace.iter().map(|name| format!(" in the namespace {name}"))).collect()
+    }
+}
+
+/// Puts `worker-2` before `worker-10`.
+fn numeric_order(name: &str) -> Vec<Result<u64, &str>> {
+    name.split('-').map(|word| word.parse().map_err(|_| word)).collect()
+}
+
+impl Workers {
+    /// One host for each ready worker. Without `slots`, each has as many as it has GPUs, or else one.
+    pub fn hosts(&self, address: Address, slots: Option<usize>) -> Result<Vec<Host>> {
+        self.ready.iter().map(|pod| pod.host(address, slots)).collect()
+    }
+
+    /// Why fewer than `wanted` workers are ready, if that is so. `query` chose them from `pods`.
+    pub(crate) fn shortfall(&self, wanted: usize, query: &Query, pods: &[Pod]) -> Option<String> {
+        let (ready, which) = (self.ready.len(), query.describe());
+        if ready >= wanted {
+            return None;
+        } else if ready == 0 && self.left_out.is_empty() {
+            let jobs: BTreeSet<_> = pods.iter().filter_map(Pod::job).collect();
+            let hint = if jobs.is_empty() { String::new() } else { format!("; the jobs are {}", some_of(jobs, ", ")) };
+            return Some(format!("no workers: there are no pods{which}{hint}"));
+        }
+        let mut lines = vec![match wanted {
+            1 => format!("no workers{which} are ready"),
+            _ => format!("{ready} of {wanted} workers{which} are ready"),
+        }];
+        lines.extend(self.left_out.iter().map(LeftOut::to_string));
+        let unready = self.left_out.iter().filter(|it| it.is_stuck()).count();
+        if let absent @ 1.. = wanted.saturating_sub(ready + unready) {
+            lines.push(format!("no pod has been made for {absent} of them"));
+        }
+        Some(lines.join("\n  "))
+    }
+}

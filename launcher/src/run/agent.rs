@@ -1,0 +1,212 @@
+//! Starts and watches the ranks of one host.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::Arc;
+use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use crossbeam::channel::{Sender, unbounded};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use sirtaki::{Config, Rendezvous};
+
+use super::console::{Stream, relay};
+use super::group::{Ending, Group};
+use super::network;
+use super::protocol::{self, Failure, GREETING, Inbox, Input, Order, PULSES, Report, Start, VERSION};
+
+pub const AGENT_COMMAND: &str = "agent";
+
+/// Called from many threads. It may block, which holds back a rank's output.
+pub(super) type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
+
+/// Dropping it kills the ranks and all that they started, and reports their last output.
+pub(super) struct Agent {
+    report: Reporter,
+    rendezvous: Option<Rendezvous>,
+    input: Option<Sender<Vec<u8>>>,
+    over: Arc<PipeReader>,
+    // Dropped in this order: the group dies, the relays are told to finish, and they are waited for.
+    group: Group,
+    _running: PipeWriter,
+    relays: Relays,
+}
+
+struct Relays(Vec<JoinHandle<()>>);
+
+impl Drop for Relays {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|relay| _ = relay.join());
+    }
+}
+
+impl Agent {
+    pub fn new(program: &Path, report: Reporter) -> Result<Self> {
+        let ((over, _running), group) = (io::pipe()?, Group::new(program, Ending::Kill)?);
+        Ok(Self { report, rendezvous: None, input: None, over: over.into(), group, _running, relays: Relays(vec![]) })
+    }
+
+    pub fn obey(&mut self, order: Order) {
+        if let Err(error) = self.try_to_obey(order) {
+            (self.report)(Report::Error(format!("{error:#}")));
+        }
+    }
+
+    fn try_to_obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Hello { .. } => (self.report)(Report::Ready(network::own_address())),
+            Order::Meet { size, is_one_host, interface } => {
+                let ip = match is_one_host {
+                    true => Ipv4Addr::LOCALHOST.into(),
+                    false => address_on(interface)?.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+                };
+                allow_open_files(size);
+                let rendezvous = self.rendezvous.insert(Rendezvous::bind((ip, 0).into(), size)?);
+                let variables = rendezvous.variables(0).into_iter().map(|(name, value)| (name.to_owned(), value));
+                (self.report)(Report::Meeting(rendezvous.address(), variables.collect()));
+            }
+            Order::Start(start) => self.start(&start)?,
+            Order::Input(bytes) if bytes.is_empty() => self.input = None,
+            Order::Input(bytes) => _ = self.input.as_ref().map(|input| input.send(bytes)),
+            Order::Signal(number) => {
+                self.group.signal(Signal::from_named_raw(number).context("an unknown signal")?);
+                if number == Signal::TSTP.as_raw() {
+                    (self.report)(Report::Suspended);
+                }
+            }
+            Order::Gone(rank) => self.rendezvous.iter().for_each(|rendezvous| rendezvous.report_exit(rank)),
+            Order::Finish | Order::Pulse => {}
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, start: &Start) -> Result<()> {
+        // Left alone, each rank's thread pools would take every processor, and NCCL any interface.
+        let threads = std::thread::available_parallelism().map_or(1, |all| (all.get() / start.ranks.len()).max(1));
+        let mut defaults = vec![("OMP_NUM_THREADS", threads.to_string()), ("RAYON_NUM_THREADS", threads.to_string())];
+        let interface = address_on(start.interface.clone())?.and_then(network::interface_with);
+        defaults.extend(interface.map(|name| ("NCCL_SOCKET_IFNAME", format!("={name}"))));
+        defaults.retain(|(name, _)| std::env::var_os(name).is_none());
+        let folder = start.folder.as_ref().map(Path::new).filter(|folder| folder.is_dir());
+        allow_open_files(2 * start.ranks.len());
+
+        for (local_rank, rank) in start.ranks.clone().enumerate() {
+            let mut command = Command::new(&start.command[0]);
+            command.args(&start.command[1..]).envs(defaults.iter().cloned()).envs(&start.variables);
+            command.env("SIRTAKI_RANK", rank.to_string());
+            command.env("SIRTAKI_LOCAL_RANK", local_rank.to_string());
+            command.env("SIRTAKI_LOCAL_SIZE", start.ranks.len().to_string());
+            command.stdout(Stdio::piped()).stderr(Stdio::piped()).stdin(match start.input {
+                Input::Inherited if rank == 0 => Stdio::inherit(),
+                Input::Sent if rank == 0 => Stdio::piped(),
+                _ => Stdio::null(),
+            });
+            if let Some(folder) = folder {
+                command.current_dir(folder).env("PWD", folder);
+            }
+            match self.group.spawn(&mut command) {
+                Ok(child) => self.watch(rank, child)?,
+                Err(error) => {
+                    let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+                    let mut how = format!("could not start {:?}: {error}", start.command[0]);
+                    if let (Some(wanted), None) = (&start.folder, folder) {
+                        how += &format!("; its host has no folder {wanted:?} to start in");
+                    }
+                    (self.report)(Report::Exited(rank, Some(Failure { code, how })));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn watch(&mut self, rank: usize, mut child: Child) -> Result<()> {
+        self.relay(rank, Stream::Out, child.stdout.take().context("no pipe from a rank")?)?;
+        self.relay(rank, Stream::Err, child.stderr.take().context("no pipe from a rank")?)?;
+        if let Some(input) = child.stdin.take() {
+            self.feed(input)?;
+        }
+        let report = self.report.clone();
+        Builder::new().spawn(move || match child.wait() {
+            Ok(status) => report(Report::Exited(rank, Failure::of(status))),
+            Err(error) => report(Report::Error(format!("could not wait for rank {rank}: {error}"))),
+        })?;
+        Ok(())
+    }
+
+    fn relay(&mut self, rank: usize, stream: Stream, source: impl Read + AsFd + Send + 'static) -> io::Result<()> {
+        let (report, over) = (self.report.clone(), self.over.clone());
+        let run = move || relay(source, &over, |bytes| report(Report::Output(rank, stream, bytes.to_vec())));
+        Builder::new().spawn(run).map(|thread| self.relays.0.push(thread))
+    }
+
+    /// Asks for one chunk at a time, so that a rank which reads slowly holds up no order.
+    fn feed(&mut self, mut rank: ChildStdin) -> io::Result<()> {
+        let ((sender, chunks), report) = (unbounded::<Vec<u8>>(), self.report.clone());
+        self.input = Some(sender);
+        Builder::new().spawn(move || {
+            report(Report::WantsInput);
+            while chunks.recv().is_ok_and(|chunk| rank.write_all(&chunk).is_ok()) {
+                report(Report::WantsInput);
+            }
+        })?;
+        Ok(())
+    }
+}
+
+fn address_on(interface: Option<String>) -> Result<Option<IpAddr>> {
+    let mut config = Config::default();
+    config.interface = interface;
+    Ok(config.interface_address()?)
+}
+
+/// Makes room for `count` more, as far as the hard limit lets it. The usual soft limit is too low for a large job.
+pub(super) fn allow_open_files(count: usize) {
+    let (Rlimit { current, maximum }, count) = (getrlimit(Resource::Nofile), count as u64);
+    if let Some(current) = current.filter(|&current| count > current / 4) {
+        let current = Some((current + count).min(maximum.unwrap_or(u64::MAX)));
+        _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    }
+}
+
+/// The life of an agent on another host, with orders on standard input and reports on standard output.
+///
+/// This thread only listens, so it notices a lost launcher even if all others are blocked writing to it. It then
+/// returns, the process ends, and the guard kills the ranks.
+pub fn serve(program: &Path) -> Result<()> {
+    writeln!(io::stdout(), "{GREETING}{VERSION}")?;
+    let report: Reporter = Arc::new(|report| _ = protocol::send(&mut io::stdout().lock(), &report));
+    let mut inbox = Inbox::new(io::stdin().as_fd().try_clone_to_owned()?, Config::default().start_timeout);
+    let Some(hello @ Order::Hello { patience }) = inbox.receive()? else { bail!("this command is for `sirtaki run`") };
+    inbox.set_patience(Some(patience));
+
+    let (mut agent, (orders, queue)) = (Agent::new(program, report.clone())?, unbounded());
+    orders.send(hello)?;
+    Builder::new().spawn(move || pulse(&report, patience / PULSES))?;
+    Builder::new().spawn(move || {
+        queue.iter().take_while(|order| !matches!(order, Order::Finish)).for_each(|order| agent.obey(order));
+        drop(agent);
+        let _between_reports = io::stdout().lock();
+        std::process::exit(0);
+    })?;
+    while let Some(order) = inbox.receive().context("lost the launcher")? {
+        match order {
+            // A suspended launcher sends no pulses.
+            Order::Signal(number) if number == Signal::TSTP.as_raw() => inbox.set_patience(None),
+            Order::Signal(_) => inbox.set_patience(Some(patience)),
+            _ => {}
+        }
+        _ = orders.send(order);
+    }
+    Ok(())
+}
+
+fn pulse(report: &Reporter, period: Duration) -> ! {
+    loop {
+        std::thread::sleep(period);
+        report(Report::Pulse);
+    }
+}

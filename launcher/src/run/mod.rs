@@ -1,0 +1,90 @@
+//! Starts the ranks of a job, and ends them together.
+//!
+//! An [`agent`] on each host starts that host's ranks. The [`supervisor`] directs them all: that of this host by calls,
+//! the others through a [`remote`] shell. With `--mpi`, [`mpirun`] does all of that instead.
+
+pub mod agent;
+pub mod console;
+pub mod group;
+pub mod mpirun;
+mod network;
+mod protocol;
+mod remote;
+pub mod shell;
+mod signals;
+pub mod supervisor;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use sirtaki::Config;
+
+use self::shell::Shell;
+use crate::hostfile::Host;
+
+/// More than any host has processors for, and few enough that a slip of the finger does not take the host down.
+pub const MAX_LOCAL_RANKS: usize = 1024;
+
+pub type Variables = BTreeMap<OsString, OsString>;
+
+/// Those that place a rank in its job.
+pub const RESERVED_VARIABLES: [&str; 7] = [
+    "SIRTAKI_RANK",
+    "SIRTAKI_SIZE",
+    "SIRTAKI_LOCAL_RANK",
+    "SIRTAKI_LOCAL_SIZE",
+    "SIRTAKI_RENDEZVOUS",
+    "SIRTAKI_RENDEZVOUS_HOSTED",
+    "SIRTAKI_TOKEN",
+];
+
+/// `NAME=VALUE`, or `NAME` for its value in this process.
+pub fn parse_variable(text: &OsStr) -> Result<(OsString, OsString)> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let name = parts.next().unwrap_or_default();
+    let is_plain = name.as_bytes().iter().all(|&byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+    ensure!(is_plain && !name.is_empty() && !name.as_bytes().starts_with(b"-"), "{name:?} is not a variable's name");
+    let value = parts.next().map(OsStr::to_owned).or_else(|| std::env::var_os(name));
+    Ok((name.to_owned(), value.with_context(|| format!("{} is not set here, so it needs a value", name.display()))?))
+}
+
+/// What to start, and where.
+pub struct Plan {
+    /// This program's own path.
+    pub program: PathBuf,
+    pub command: Vec<OsString>,
+    /// For every rank. Those on this host also inherit the launcher's.
+    pub variables: Variables,
+    /// The launcher's settings, which `variables` pass on.
+    pub config: Config,
+    /// Each with as many slots as it gets ranks.
+    pub hosts: Vec<Host>,
+    pub shell: Shell,
+    pub size: usize,
+    /// Set if the hosts get only a part of the ranks, from this one on, and other launchers start the rest.
+    pub part_from: Option<usize>,
+    pub output_folder: Option<PathBuf>,
+    pub has_timestamps: bool,
+}
+
+impl Plan {
+    /// The ranks of each host.
+    fn shares(&self) -> impl Iterator<Item = (&Host, Range<usize>)> {
+        self.hosts.iter().scan(self.part_from.unwrap_or(0), |next, host| {
+            let first = std::mem::replace(next, *next + host.slots);
+            Some((host, first..*next))
+        })
+    }
+
+    fn is_local(&self, host: &Host) -> bool {
+        !self.shell.is_for_pods() && network::is_this_host(&host.name)
+    }
+
+    fn remote_hosts(&self) -> impl Iterator<Item = &Host> {
+        self.hosts.iter().filter(|host| !self.is_local(host))
+    }
+}

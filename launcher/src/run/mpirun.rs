@@ -1,0 +1,219 @@
+//! Hands a job to mpirun, with the flags that its MPI needs.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::Permissions;
+use std::io::{self, IsTerminal, Write};
+use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use crossbeam::channel::unbounded;
+use rustix::process::Signal;
+use sirtaki::Rendezvous;
+use tempfile::TempPath;
+
+use super::agent::allow_open_files;
+use super::console::say;
+use super::group::{ENDING, Ending, Group};
+use super::protocol::Failure;
+use super::shell::quote;
+use super::signals::{self, TIME_TO_EXIT};
+use super::{Plan, Variables, network};
+use crate::hostfile::Host;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flavor {
+    OpenMpi,
+    Mpich,
+    Intel,
+}
+
+impl Flavor {
+    /// Also gives the MPI's name and version.
+    pub fn of(mpirun: &OsStr) -> Result<(Self, String)> {
+        let output = Command::new(mpirun).arg("--version").stdin(Stdio::null()).output();
+        let output = output.with_context(|| format!("could not start {}", mpirun.display()))?;
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let first_line = text.lines().next().unwrap_or_default();
+        let version = text.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
+        let (flavor, name) = match first_line {
+            line if ["Open MPI", "OpenRTE", "Spectrum MPI"].iter().any(|it| line.contains(it)) => {
+                (Self::OpenMpi, "Open MPI")
+            }
+            line if line.contains("Intel(R) MPI") => (Self::Intel, "Intel MPI"),
+            line if line.contains("HYDRA") => (Self::Mpich, "MPICH"),
+            line => bail!("{} is not that of Open MPI, MPICH or Intel MPI; it says {line:?}", mpirun.display()),
+        };
+        Ok((flavor, format!("{name} {}", version.unwrap_or_default())))
+    }
+}
+
+pub struct Mpirun<'a> {
+    pub program: &'a OsStr,
+    /// The user's own flags.
+    pub flags: &'a [OsString],
+    /// An address of one of the hosts, if their names do not resolve.
+    pub near: Option<IpAddr>,
+}
+
+impl Mpirun<'_> {
+    /// Returns the exit code.
+    pub fn run(&self, plan: &Plan) -> Result<u8> {
+        let (script, here) = (script(plan)?, self.own_address(plan)?);
+        // With a rendezvous of the launcher's, a program that was built without MPI runs on several hosts too.
+        allow_open_files(plan.size);
+        let rendezvous = Rendezvous::bind((here, 0).into(), plan.size)?;
+        let meeting = rendezvous.variables(0).into_iter();
+        let meeting = meeting.filter(|(name, _)| !["SIRTAKI_RANK", "SIRTAKI_SIZE"].contains(name));
+        let mut variables = plan.variables.clone();
+        variables.extend(meeting.map(|(name, value)| (name.into(), value.into())));
+        let words = self.command_line(Flavor::of(self.program)?.0, plan, &variables, script.as_deref(), Some(here))?;
+
+        let (events, inbox) = unbounded();
+        let from_signals = events.clone();
+        signals::catch(move |signal| _ = from_signals.send(Err(signal)))?;
+        // mpirun gives its ranks process groups of their own, so only mpirun can end them.
+        let group = Group::new(&plan.program, Ending::TerminateFirst)?;
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(&variables);
+        command.stdin(if io::stdin().is_terminal() { Stdio::null() } else { Stdio::inherit() });
+        let mut mpirun = group.spawn(&mut command).with_context(|| format!("could not start {:?}", self.program))?;
+        std::thread::Builder::new().spawn(move || events.send(Ok(mpirun.wait())))?;
+
+        let mut deadline = None;
+        loop {
+            match deadline.map_or_else(|| inbox.recv().ok(), |deadline| inbox.recv_deadline(deadline).ok()) {
+                Some(Ok(status)) => return Ok(Failure::of(status?).map_or(0, |failure| failure.code)),
+                Some(Err(signal)) => {
+                    group.signal(signal);
+                    if ENDING.contains(&signal) {
+                        deadline.get_or_insert(Instant::now() + TIME_TO_EXIT);
+                    } else if signal == Signal::TSTP {
+                        signals::suspend()?;
+                    }
+                }
+                None => return Ok(signals::exit_code(Signal::KILL.as_raw())),
+            }
+        }
+    }
+
+    /// What `run` would do, as a line for a shell. The launcher's rendezvous is no part of it.
+    pub fn describe(&self, plan: &Plan) -> Result<OsString> {
+        let (flavor, script) = (Flavor::of(self.program)?.0, script(plan)?);
+        let here = self.own_address(plan).ok();
+        let mut words = self.command_line(flavor, plan, &plan.variables, script.as_deref(), here)?;
+        if let Some(script) = script {
+            say(format_args!("{} is left for this command to use", script.keep()?.display()));
+        }
+        let new = plan.variables.iter().filter(|(name, value)| std::env::var_os(name).as_ref() != Some(value));
+        let new: Vec<_> = new.map(|(name, value)| OsString::from_iter([name, OsStr::new("="), value])).collect();
+        if !new.is_empty() {
+            words.splice(..0, ["env".into()].into_iter().chain(new));
+        }
+        Ok(quote(words))
+    }
+
+    /// Where the hosts reach this one.
+    fn own_address(&self, plan: &Plan) -> Result<IpAddr> {
+        let Some(host) = plan.remote_hosts().next() else { return Ok(Ipv4Addr::LOCALHOST.into()) };
+        if let Some(chosen) = plan.config.interface_address()? {
+            return Ok(chosen);
+        }
+        let look_up = || (host.address(), 0).to_socket_addrs().ok()?.map(|it| it.ip()).min_by_key(IpAddr::is_ipv6);
+        match self.near.or_else(look_up) {
+            Some(peer) => network::address_toward(peer),
+            None => network::own_address().context("this host has no address that others could reach"),
+        }
+    }
+
+    /// It names `variables`, and mpirun takes their values from its environment. `script` stands in for ssh.
+    fn command_line(
+        &self,
+        flavor: Flavor,
+        plan: &Plan,
+        variables: &Variables,
+        script: Option<&Path>,
+        here: Option<IpAddr>,
+    ) -> Result<Vec<OsString>> {
+        if let Some(Host { name, .. }) = plan.hosts.iter().find(|host| host.name.contains(':')) {
+            bail!("mpirun cannot take the IPv6 address {name}; give that host a name, or leave out --mpi");
+        }
+        let hosts: Vec<_> = plan.hosts.iter().map(Host::with_colon).collect();
+        let (size, hosts) = (plan.size.to_string(), hosts.join(","));
+        let is_one_host = plan.remote_hosts().next().is_none();
+        let mut words = vec![self.program.to_owned()];
+        // mpirun refuses a setting that comes twice, so the user's replaces ours.
+        let mut add = |flag: &[&str], value: &OsStr| {
+            let key = flag[flag.len() - 1].trim_start_matches('-');
+            let is_same = |own: &OsString| own.to_str().is_some_and(|own| own.trim_start_matches('-') == key);
+            if key == "x" || !self.flags.iter().any(is_same) {
+                words.extend(flag.iter().map(OsString::from).chain(Some(value.into()).filter(|_| !value.is_empty())));
+            }
+        };
+        add(&["-np"], size.as_ref());
+        if flavor == Flavor::OpenMpi {
+            add(&["-H"], hosts.as_ref());
+            if rustix::process::geteuid().is_root() {
+                add(&["--allow-run-as-root"], "".as_ref());
+            }
+            // A rank has several threads, and its default binding is to one core.
+            add(&["--bind-to"], "none".as_ref());
+            add(&["--map-by"], "slot".as_ref());
+            if !is_one_host {
+                // Otherwise it cuts names at the first dot.
+                add(&["--mca", "orte_keep_fqdn_hostnames"], "1".as_ref());
+            }
+            if let Some(script) = script {
+                add(&["--mca", "plm_rsh_agent"], script.as_ref());
+                // Otherwise hosts start other hosts, and they have neither the script nor the right to.
+                add(&["--mca", "plm_rsh_no_tree_spawn"], "1".as_ref());
+            }
+            if let Some(interface) = plan.config.interface.as_ref().filter(|_| !is_one_host) {
+                add(&["--mca", "oob_tcp_if_include"], interface.as_ref());
+                add(&["--mca", "btl_tcp_if_include"], interface.as_ref());
+            }
+            variables.keys().for_each(|name| add(&["-x"], name));
+        } else {
+            add(&["-hosts"], hosts.as_ref());
+            if let Some(script) = script {
+                let flag = if flavor == Flavor::Intel { "-bootstrap" } else { "-launcher" };
+                add(&[flag], "rsh".as_ref());
+                add(&[&format!("{flag}-exec")], script.as_ref());
+            }
+            // Otherwise the hosts call back by this one's name, which they may not know.
+            if let Some(here) = here.filter(|_| !is_one_host) {
+                add(&["-localhost"], here.to_string().as_ref());
+            }
+            // Otherwise it passes on the whole environment.
+            let names: Vec<_> = variables.keys().map(OsString::as_os_str).collect();
+            if !is_one_host {
+                add(&[if names.is_empty() { "-genvnone" } else { "-genvlist" }], &names.join(OsStr::new(",")));
+            }
+        }
+        Ok([words, self.flags.to_vec(), shielded(&plan.command)].concat())
+    }
+}
+
+fn script(plan: &Plan) -> Result<Option<TempPath>> {
+    let Some(text) = plan.remote_hosts().next().and(plan.shell.as_script()) else { return Ok(None) };
+    let file = tempfile::Builder::new().prefix("sirtaki-shell-").permissions(Permissions::from_mode(0o700)).tempfile();
+    let mut file = file.context("could not make a script for mpirun; set TMPDIR to a folder that is writable")?;
+    file.write_all(&text)?;
+    let path = file.into_temp_path();
+    let is_plain = !path.to_string_lossy().contains([' ', ':']);
+    ensure!(is_plain, "mpirun cannot start {}; set TMPDIR to a path without spaces and colons", path.display());
+    Ok(Some(path))
+}
+
+/// mpirun takes `:` for the start of another program and `--mca` for its own flag wherever they stand, and loses an
+/// empty word. A command with one of them goes to a shell, as a single word.
+fn shielded(command: &[OsString]) -> Vec<OsString> {
+    let is_taken = |word: &str| word.is_empty() || word == ":" || word.starts_with('-') && word.ends_with("mca");
+    if !command.iter().filter_map(|word| word.to_str()).any(is_taken) {
+        return command.to_vec();
+    }
+    vec!["/bin/sh".into(), "-c".into(), OsString::from_iter([OsStr::new("exec "), &quote(command)])]
+}

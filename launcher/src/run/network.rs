@@ -1,0 +1,40 @@
+//! This host's names and addresses. Nothing here sends a packet.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use if_addrs::Interface;
+
+static INTERFACES: LazyLock<Vec<Interface>> = LazyLock::new(|| if_addrs::get_if_addrs().unwrap_or_default());
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Names are not looked up, since they may be ssh's own aliases.
+pub fn is_this_host(name: &str) -> bool {
+    let own = host_name();
+    match name.parse::<IpAddr>() {
+        Ok(ip) => ip.is_loopback() || interface_with(ip).is_some(),
+        Err(_) => own.split('.').take(1).chain([&own, "localhost"]).any(|own| own.eq_ignore_ascii_case(name)),
+    }
+}
+
+pub fn interface_with(ip: IpAddr) -> Option<&'static str> {
+    INTERFACES.iter().find(|interface| interface.ip() == ip).map(|interface| interface.name.as_str())
+}
+
+/// Where others reach this host: at the address that ssh came to, or else at its first.
+pub fn own_address() -> Option<IpAddr> {
+    let by_ssh = std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').nth(2)?.parse::<IpAddr>().ok());
+    let usable = INTERFACES.iter().filter(|it| it.is_oper_up() && !it.is_loopback() && !it.is_link_local());
+    by_ssh.filter(|ip| !ip.is_loopback()).or(usable.map(Interface::ip).min_by_key(IpAddr::is_ipv6))
+}
+
+/// This host's address on the route to `peer`.
+pub fn address_toward(peer: IpAddr) -> Result<IpAddr> {
+    let any = if peer.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+    let routed = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect((peer, 9)).and(socket.local_addr()));
+    Ok(routed.with_context(|| format!("this host has no route to {peer}; set --interface"))?.ip())
+}

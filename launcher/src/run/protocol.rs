@@ -1,0 +1,175 @@
+//! What the launcher and an agent tell each other. Commands, variables and the token travel in these messages, so no
+//! shell ever sees them.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use signal_hook::low_level::signal_name;
+
+use super::console::Stream;
+use super::{Variables, signals};
+
+/// An agent's first line is this and its version. A login script may print before it.
+pub const GREETING: &str = "sirtaki agent ";
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAX_GREETING_BYTES: u64 = 1 << 20;
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+/// Each side sends this many pulses in the time that the other waits.
+pub const PULSES: u32 = 4;
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// The first order. After a silence of `patience`, each side takes the other for lost.
+    Hello {
+        patience: Duration,
+    },
+    /// Host the job's rendezvous, and answer with `Meeting`.
+    Meet {
+        size: usize,
+        is_one_host: bool,
+        interface: Option<String>,
+    },
+    Start(Box<Start>),
+    /// For rank 0, in answer to `WantsInput`. No bytes are the end.
+    Input(Vec<u8>),
+    Signal(i32),
+    /// A rank has exited, so the rendezvous need not wait for it.
+    Gone(usize),
+    /// Kill what is left, send the last output, and end.
+    Finish,
+    Pulse,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    pub ranks: Range<usize>,
+    pub command: Vec<OsString>,
+    pub variables: Variables,
+    pub interface: Option<String>,
+    /// Where to run, if the host has it.
+    pub folder: Option<OsString>,
+    pub input: Input,
+}
+
+/// What rank 0 reads.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Input {
+    Nothing,
+    Inherited,
+    Sent,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// The answer to `Hello`, with the address at which other hosts should reach this one.
+    Ready(Option<IpAddr>),
+    /// Where the rendezvous listens, and the variables that lead a rank there.
+    Meeting(SocketAddr, Vec<(String, String)>),
+    Output(usize, Stream, Vec<u8>),
+    WantsInput,
+    /// The answer to `SIGTSTP`.
+    Suspended,
+    Exited(usize, Option<Failure>),
+    /// An order could not be carried out.
+    Error(String),
+    Pulse,
+}
+
+/// How a process failed.
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    /// As a shell would give it.
+    pub code: u8,
+    /// The rest of a sentence about the process.
+    pub how: String,
+}
+
+impl Failure {
+    pub fn of(status: ExitStatus) -> Option<Self> {
+        let (code, how) = match (status.signal(), status.code()) {
+            (Some(it), _) => {
+                (signals::exit_code(it), format!("was killed by {}", signal_name(it).unwrap_or("a signal")))
+            }
+            (None, Some(code @ 1..)) => (code as u8, format!("exited with status {code}")),
+            _ => return None,
+        };
+        Some(Self { code, how })
+    }
+}
+
+pub fn send(sink: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
+    let bytes = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&bytes.to_le_bytes());
+    sink.write_all(&frame).and_then(|()| sink.flush())
+}
+
+/// The other side's messages. Only time spent waiting for one counts as silence, so a slow terminal loses no host.
+pub struct Inbox(BufReader<Impatient>);
+
+struct Impatient {
+    source: File,
+    patience: Option<Duration>,
+}
+
+impl Read for Impatient {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let timeout = self.patience.and_then(|patience| Timespec::try_from(patience).ok());
+        match poll(&mut [PollFd::new(&self.source, PollFlags::IN)], timeout.as_ref())? {
+            0 => {
+                let silence = humantime::format_duration(self.patience.unwrap_or_default());
+                Err(io::Error::new(io::ErrorKind::TimedOut, format!("it has not answered for {silence}")))
+            }
+            _ => self.source.read(buffer),
+        }
+    }
+}
+
+impl Inbox {
+    pub fn new(source: impl Into<OwnedFd>, patience: Duration) -> Self {
+        Self(BufReader::new(Impatient { source: source.into().into(), patience: Some(patience) }))
+    }
+
+    /// `None` waits for ever.
+    pub fn set_patience(&mut self, patience: Option<Duration>) {
+        self.0.get_mut().patience = patience;
+    }
+
+    /// False if the stream ends first.
+    pub fn find_greeting(&mut self) -> Result<bool> {
+        for line in self.0.by_ref().take(MAX_GREETING_BYTES).split(b'\n') {
+            match String::from_utf8_lossy(&line?).split_once(GREETING) {
+                Some((_, VERSION)) => return Ok(true),
+                Some((_, theirs)) => bail!("it has sirtaki {theirs}, and this host has {VERSION}; install the same"),
+                None => {}
+            }
+        }
+        Ok(false)
+    }
+
+    /// `None` at the end of the stream.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let mut header = [0; 4];
+        match self.0.read_exact(&mut header) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+            outcome => outcome?,
+        }
+        let bytes = u32::from_le_bytes(header) as usize;
+        ensure!(bytes <= MAX_MESSAGE_BYTES, "something other than sirtaki writes to the connection");
+        let mut frame = vec![0; bytes];
+        self.0.read_exact(&mut frame)?;
+        Ok(Some(postcard::from_bytes(&frame)?))
+    }
+}

@@ -1,0 +1,65 @@
+//! Command lines that run a script on another host.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::agent::AGENT_COMMAND;
+
+/// A way to another host, with the user's options for it.
+pub enum Shell {
+    Ssh(Vec<OsString>),
+    Kubectl(Vec<OsString>),
+}
+
+/// The launcher has no terminal to ask on, and must not wait for ever. ssh takes an option's first value, so the user's
+/// own win.
+const SSH_OPTIONS: [&str; 7] = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=30"];
+
+impl Shell {
+    pub fn is_for_pods(&self) -> bool {
+        matches!(self, Self::Kubectl(_))
+    }
+
+    /// The words before the host, and those between it and the script.
+    fn frame(&self) -> (Vec<OsString>, &'static [&'static str]) {
+        let (head, options, tail, between): (&[_], _, &[_], &[_]) = match self {
+            Self::Ssh(options) => (&["ssh"], options, &SSH_OPTIONS, &[]),
+            Self::Kubectl(options) => (&["kubectl", "exec", "-i"], options, &["--quiet"], &["--", "/bin/sh", "-c"]),
+        };
+        (head.iter().map(Into::into).chain(options.clone()).chain(tail.iter().map(Into::into)).collect(), between)
+    }
+
+    /// Starts the agent on `host`: `program` if that host has it too, else the `sirtaki` in its `PATH`.
+    pub fn start_agent(&self, host: &str, program: &Path) -> Vec<OsString> {
+        let mut script = OsString::from("test -x ");
+        for part in [&quote([program]), OsStr::new(" && exec "), &quote([program])] {
+            script.push(part);
+        }
+        script.push(format!(" {AGENT_COMMAND} || exec sirtaki {AGENT_COMMAND}"));
+        let (before, between) = self.frame();
+        before.into_iter().chain([host].iter().chain(between).map(Into::into)).chain([script]).collect()
+    }
+
+    /// A script that behaves like rsh, for mpirun. `None` if mpirun's own use of ssh will do.
+    pub fn as_script(&self) -> Option<Vec<u8>> {
+        let (before, between) = self.frame();
+        let [before, between] = [quote(before), quote(between)];
+        let parts = [b"#!/bin/sh\nhost=$1\nshift\nexec ", before.as_bytes(), b" \"$host\" ", between.as_bytes()];
+        (!matches!(self, Self::Ssh(options) if options.is_empty()))
+            .then(|| [&parts.concat(), &b" \"$*\"\n"[..]].concat())
+    }
+}
+
+/// `words` as one line that a POSIX shell reads back as the same words.
+pub fn quote(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> OsString {
+    let quote = |word: &OsStr| match word.as_bytes() {
+        // These are quoted for the sake of other shells, or only matter in the first word.
+        plain if !plain.is_empty() && plain.iter().all(|c| c.is_ascii_alphanumeric() || b"-_./:,=@+".contains(c)) => {
+            plain.to_vec()
+        }
+        other => shlex::bytes::Quoter::new().allow_nul(true).quote(other).unwrap_or_default().into_owned(),
+    };
+    let words: Vec<_> = words.into_iter().map(|word| quote(word.as_ref())).collect();
+    OsStr::from_bytes(&words.join(&b' ')).to_owned()
+}

@@ -1,0 +1,93 @@
+//! The Helm chart.
+
+use std::os::unix::fs::chown;
+
+use serde_json::{Value, json};
+
+use crate::namespace::*;
+use crate::support::*;
+
+fn helm(ns: &Namespace, verb: &str, mut values: Value) -> Outcome {
+    values["image"] = json!({"repository": "localhost/sirtaki", "tag": 1, "pullPolicy": "Never"});
+    ns.tool("helm", &format!("{verb} mnist -f -")).arg(in_repository("k8s/chart")).run_with(values.to_string())
+}
+
+pub fn render(ns: &Namespace, values: Value) -> Outcome {
+    helm(ns, "template", values)
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_release_stages_its_data_trains_and_leaves_nothing() {
+    let (ns, shared) = (Namespace::new("helm"), tempfile::tempdir().unwrap());
+    chown(shared.path(), Some(1000), Some(1000)).unwrap();
+    ns.claim("files", shared.path());
+    let values = json!({
+        "workers": 2, "command": ["fashion-mnist", "--data", "/shared/data", "--epochs", 1],
+        "storage": {"kind": "claim", "claim": "files"},
+        "staging": {"source": "s3://fashion-mnist", "image": "localhost/sirtaki:1"},
+    });
+    helm(&ns, "install", values.clone()).success();
+    let token = ns.kubectl("get secret mnist-token -o jsonpath={.data.token}");
+    assert_trained(&ns.submitter("logs -f mnist").run().success());
+    helm(&ns, "upgrade", values).success();
+    assert_eq!(ns.kubectl("get secret mnist-token -o jsonpath={.data.token}"), token);
+    ns.submitter("delete mnist").run().fails_with(&["run `helm uninstall mnist`"]);
+    ns.tool("helm", "uninstall mnist --wait --cascade foreground").run().success();
+    assert_eq!(ns.leftovers(), "");
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn the_chart_makes_what_submit_makes_and_its_options_are_valid() {
+    let ns = Namespace::new("chart");
+    for (kind, gpus) in [("job", 0), ("job", 4), ("mpijob", 4)] {
+        let command = [&["run", "1000000"], &AWKWARD[..]].concat();
+        let mut values = json!({
+            "kind": kind, "workers": 2, "gpus": gpus, "resources": {"cpu": 8}, "command": command,
+            "env": {"A": "$(B): no"}, "secretEnv": {"KEY": "s"}, "nodeSelector": {"big": true}, "serviceAccount": "me",
+            "volumes": [{"claim": "d", "path": "/data", "readOnly": true}, {"claim": "c", "path": "/checkpoints"}],
+        });
+        values["command"][1] = 1_000_000.into();
+        let flags = format!(
+            "--kind {kind} --workers 2 --gpus {gpus} --cpu 8 --secret-env s:KEY --node-selector big=true --data d
+             --checkpoints c --service-account me --label app.kubernetes.io/managed-by=Helm --dry-run -e"
+        );
+        let mut submit = ns.submitter(&format!("submit mnist {IMAGE} {flags}"));
+        let submitted = documents(&submit.args(["A=$(B): no", "--"]).args(command).run().success());
+        let rendered = documents(&render(&ns, values).success());
+        for object in submitted.iter().filter(|object| object["kind"] != "Secret") {
+            assert_eq!(rendered.iter().find(|own| own["kind"] == object["kind"]), Some(object));
+        }
+    }
+
+    let fsx = json!({"fileSystemId": "fs-1", "dnsName": "fs-1.example", "mountName": "abc"});
+    for kind in ["efs", "fsx"] {
+        let values = json!({
+            "command": ["true"], "staging": {"source": "s3://b/it's"},
+            "tensorboard": {"enabled": true}, "jupyter": {"enabled": true},
+            "storage": {"kind": kind, "efs": {"fileSystemId": "fs-1", "accessPointId": "fsap-2"}, "fsx": fsx},
+        });
+        let yaml = render(&ns, values).success();
+        let outcome = ns.tool("kubectl", "create --dry-run=server --validate=strict -f -").run_with(yaml.as_str());
+        let as_root = outcome.err.matches("would violate PodSecurity").count();
+        assert_eq!((outcome.code, as_root), (Some(0), usize::from(kind == "fsx")), "{outcome:?}");
+        assert_eq!(
+            ["service/", "deployment.apps/"].map(|kind| outcome.out.matches(kind).count()),
+            [1, 2],
+            "{outcome:?}"
+        );
+        assert!(yaml.contains(&format!("{kind}.csi.aws.com")) && yaml.matches("=127.0.0.1").count() == 2, "{yaml}");
+    }
+    for (values, cause) in [
+        (json!({}), "there is nothing to run"),
+        (json!({"command": ["a"], "workers": 0}), "/workers"),
+        (json!({"command": ["a"], "wokers": 2}), "wokers"),
+        (json!({"command": ["a"], "resources": {"memory": "1GB"}}), "/resources/memory"),
+        (json!({"command": ["a"], "env": {"SIRTAKI_RANK": 1}}), "SIRTAKI_RANK"),
+        (json!({"command": ["a"], "storage": {"kind": "efs"}}), "/storage/efs/fileSystemId"),
+        (json!({"jupyter": {"enabled": true}}), "set storage.kind"),
+    ] {
+        render(&ns, values).fails_with(&[cause]);
+    }
+}

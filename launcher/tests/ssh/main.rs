@@ -1,0 +1,188 @@
+//! `sirtaki run` against a real sshd, between network namespaces. `make test-cluster` runs these, as root.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::process::{Child, Command};
+
+use rustix::process::Signal;
+use support::*;
+use tempfile::TempDir;
+
+const BOTH: &str = "-H 10.77.1.2:2,10.77.1.3:1";
+
+/// The hosts of `hosts.sh`, which go when it is dropped.
+struct Hosts {
+    init: Child,
+    folder: TempDir,
+}
+
+impl Hosts {
+    fn new() -> Self {
+        let (folder, script) = (tempfile::tempdir().unwrap(), in_repository("launcher/tests/ssh/hosts.sh"));
+        let rest = [&script, folder.path().to_str().unwrap()];
+        let mut init = command("unshare", "--net --mount --pid --fork --kill-child bash", &rest);
+        let mut init = init.stderr(std::process::Stdio::inherit()).spawn().unwrap();
+        last_words(&mut init, 1);
+        Self { init, folder }
+    }
+
+    /// On the launcher's host, which has no route but to these.
+    fn enter(&self, program: &str, line: &str) -> Command {
+        let mut command = command("nsenter", &format!("--target {} --net", self.init.id()), &[program]);
+        command.args(line.split_whitespace()).env("SIRTAKI_PEER_TIMEOUT", "120");
+        command
+    }
+
+    fn launcher(&self, flags: &str) -> Command {
+        let options = "--ssh-option StrictHostKeyChecking=no --ssh-option UserKnownHostsFile=/dev/null";
+        let mut command = self.enter(SIRTAKI, &format!("run -p 2222 {options} --ssh-option LogLevel=ERROR -i"));
+        command.arg(self.folder.path().join("the key")).args(flags.split_whitespace());
+        command
+    }
+
+    fn script(&self, flags: &str, script: &str) -> Command {
+        let mut command = self.launcher(flags);
+        command.args(["sh", "-c", script]);
+        command
+    }
+
+    fn allreduce(&self, flags: &str) -> Command {
+        let mut command = self.launcher(flags);
+        command.arg(sibling("sirtaki-bench")).args(["--sizes", "4KiB,1MiB", "--rounds", "2"]);
+        command
+    }
+
+    /// Three ranks that ignore polite signals, each with a child, and an impatient launcher.
+    fn start_stubborn_job(&self) -> Child {
+        let mut launcher = self.script(BOTH, "trap '' HUP INT TERM PIPE; sleep 600 & echo ready; wait");
+        let mut launcher = launcher.env("SIRTAKI_PEER_TIMEOUT", "4").spawn().unwrap();
+        last_words(&mut launcher, 3);
+        assert!(self.processes().iter().filter(|(name, _)| name != "sleep").count() >= 7);
+        launcher
+    }
+
+    /// The name and state of what runs on the hosts, other than sshd.
+    fn processes(&self) -> Vec<(String, char)> {
+        let own = std::fs::read_link(format!("/proc/{}/ns/pid_for_children", self.init.id())).unwrap();
+        let inside = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
+            (std::fs::read_link(entry.path().join("ns/pid")).ok()? == own).then_some(())?;
+            let name = std::fs::read_to_string(entry.path().join("comm")).ok()?;
+            Some((name.trim().to_owned(), state(entry.file_name().to_str()?)))
+        });
+        inside.filter(|(name, state)| !name.starts_with("sshd") && name != "bash" && *state != 'Z').collect()
+    }
+
+    fn wait_until_empty(&self) {
+        eventually("nothing is left on the hosts", || self.processes().is_empty());
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        _ = self.init.wait();
+    }
+}
+
+mod over_ssh {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn ranks_meet_by_route_or_by_block() {
+        let hosts = Hosts::new();
+        for (flags, shape) in [
+            (BOTH, "ranks: 3, hosts: 2"),
+            ("-H localhost,root@10.77.2.3:2,10.77.1.2", "ranks: 4, hosts: 3"),
+            ("-H [fd77::2]:1,fd77::3", "ranks: 2, hosts: 2"),
+            ("-H 10.77.1.3:2", "ranks: 2, hosts: 1"),
+            (&format!("{BOTH} --interface 10.77.2.0/24"), "ranks: 3, hosts: 2"),
+        ] {
+            let output = hosts.allreduce(flags).run().success();
+            assert!(output.contains(shape) && output.contains("1048576"), "{flags}: {output}");
+        }
+        let script = "echo ${SIRTAKI_RENDEZVOUS%:*} $NCCL_SOCKET_IFNAME";
+        let chosen = hosts.script(&format!("{BOTH} --interface of-b2,of-a2"), script).run().sorted_lines();
+        assert_eq!(chosen, ["[0] 10.77.2.2 =of-a2", "[1] 10.77.2.2 =of-a2", "[2] 10.77.2.2 =of-b2"]);
+        hosts.wait_until_empty();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn arguments_variables_and_input_arrive_intact() {
+        let (hosts, value) = (Hosts::new(), AWKWARD.concat());
+        let script = r#"printf '<%s>' "$(hostname)" "$PWD" "$A" "$NCCL_B" "$SECRET" "$(wc -c)" "$@""#;
+        let mut launcher = hosts.launcher(BOTH);
+        launcher.args(["-x", &format!("A={value}"), "sh", "-c", script, "sh"]).args(AWKWARD);
+        let lines = launcher.env("NCCL_B", &value).env("SECRET", "stays").run_with(vec![7; 300_000]).sorted_lines();
+        let line = |(rank, host, input)| {
+            let own = bracketed(&[host, env!("CARGO_MANIFEST_DIR"), &value, &value, "", input]);
+            format!("[{rank}] {own}{}", bracketed(&AWKWARD))
+        };
+        assert_eq!(lines, [(0, "a", "300000"), (1, "a", "0"), (2, "b", "0")].map(line));
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn failures_name_the_host() {
+        let hosts = Hosts::new();
+        let failed = hosts.script(BOTH, "[ $SIRTAKI_RANK = 2 ] && seq 50000 && exit 7; sleep 600").run();
+        assert_eq!((failed.code, failed.out.lines().count()), (Some(7), 50_000));
+        failed.fails_with(&["rank 2 (10.77.1.3) exited with status 7"]);
+        let refused = hosts.script("-H 10.77.1.2,nobody@10.77.1.3", "echo started").run();
+        let refused = refused.fails_with(&["Permission denied", "could not reach nobody@10.77.1.3: ssh exited"]);
+        assert_eq!(refused.out, "");
+        hosts.script(&format!("{BOTH} --interface of-a1"), "sleep 600").run().fails_with(&["on 10.77.1.3", "of-b1"]);
+        hosts.wait_until_empty();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_killed_launcher_leaves_nothing() {
+        let hosts = Hosts::new();
+        let launcher = hosts.start_stubborn_job();
+        send(&launcher, Signal::KILL);
+        finish(launcher);
+        hosts.wait_until_empty();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_host_that_is_cut_off_ends_the_job_and_its_own_ranks() {
+        let hosts = Hosts::new();
+        let launcher = hosts.start_stubborn_job();
+        hosts.enter("ip", "link set to-b1 nomaster").run().success();
+        let outcome = finish(launcher).fails_with(&["lost the host 10.77.1.3: it has not answered for 4s"]);
+        assert_eq!(outcome.code, Some(255));
+        hosts.wait_until_empty();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_suspended_job_is_not_taken_for_lost() {
+        let hosts = Hosts::new();
+        let launcher = hosts.start_stubborn_job();
+        let stopped = || hosts.processes().iter().filter(|(_, state)| *state == 'T').count();
+        send(&launcher, Signal::TSTP);
+        eventually("all are stopped", || stopped() == 6 && state(&launcher.id().to_string()) == 'T');
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        send(&launcher, Signal::CONT);
+        eventually("all run", || stopped() == 0);
+        send(&launcher, Signal::USR1);
+        finish(launcher).fails_with(&["was killed by SIGUSR1"]);
+    }
+
+    /// Needs a build with the `mpi` feature, and its mpirun in `MPIRUN`.
+    #[test]
+    #[ignore = "needs root"]
+    fn mpirun_starts_the_ranks() {
+        let (hosts, value) = (Hosts::new(), AWKWARD.concat());
+        let flags = format!("{BOTH} --interface 10.77.1.0/24 --mpi --mpirun {}", std::env::var("MPIRUN").unwrap());
+        let output = hosts.allreduce(&flags).env("SIRTAKI_TRANSPORT", "mpi").run().success();
+        assert!(output.contains("ranks: 3, hosts: 2") && output.contains("1048576"), "{output}");
+        let mut launcher = hosts.script(&flags, r#"printf '%s\n' "$(printf '<%s>' "$NCCL_A" "$@")""#);
+        let output = launcher.arg("sh").args(AWKWARD).env("NCCL_A", &value).run().success();
+        assert_eq!(output.matches(&format!("<{value}>{}", bracketed(&AWKWARD))).count(), 3, "{output}");
+        hosts.wait_until_empty();
+    }
+}
