@@ -1,6 +1,6 @@
 # Each target installs what it needs; scripts/install-packages says how.
 
-TEST_PACKAGES = dataset-fashion-mnist iproute2 libclang-dev libopenmpi-dev openmpi-bin libmpich-dev mpich
+TEST_PACKAGES = dataset-fashion-mnist g++ pkg-config iproute2 libclang-dev libopenmpi-dev openmpi-bin libmpich-dev mpich
 PEERS = target/peers
 # All that build without the CUDA toolkit.
 FEATURES = mpi,sirtaki-bench/cuda

@@ -167,9 +167,12 @@ impl Mpirun<'_> {
                 add(&["--mca", "orte_keep_fqdn_hostnames"], "1".as_ref());
             }
             if let Some(script) = script {
-                add(&["--mca", "plm_rsh_agent"], script.as_ref());
+                // Its daemons crash unless the first word is a program on their hosts too.
+                add(&["--mca", "plm_rsh_agent"], &OsString::from_iter(["/bin/sh ".as_ref(), script.as_os_str()]));
                 // Otherwise hosts start other hosts, and they have neither the script nor the right to.
                 add(&["--mca", "plm_rsh_no_tree_spawn"], "1".as_ref());
+                // Otherwise it waits for ever for a daemon that has failed to start.
+                add(&["--leave-session-attached"], "".as_ref());
             }
             if let Some(interface) = plan.config.interface.as_ref().filter(|_| !is_one_host) {
                 add(&["--mca", "oob_tcp_if_include"], interface.as_ref());
