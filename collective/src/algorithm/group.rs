@@ -45,6 +45,8 @@ pub(crate) struct Group {
     pub(super) hosts: usize,
     /// All ranks, host by host, so that a ring enters and leaves each host once.
     pub(super) flat: Team,
+    /// All ranks, ascending.
+    pub(super) by_rank: Team,
     /// The ranks on this host, and their seats.
     pub local: Team,
     pub(super) seats: Vec<usize>,
@@ -69,6 +71,7 @@ impl Group {
             me: ranks.iter().take_while(|&rank| rank < me).count(),
             hosts: hosts.len(),
             flat: team(&by_host).expect("a rank is in its own group"),
+            by_rank: Team::new(ranks.iter().map(|rank| (rank, 1)), me).expect("a rank is in its own group"),
             seats: local.ranks.iter().map(|&rank| roster.seat(rank)).collect(),
             is_whole_host: local.len() == roster.neighbours(me).len(),
             lanes,

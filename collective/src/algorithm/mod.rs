@@ -1,5 +1,6 @@
 //! The schedules of the collectives, each written once for every transport.
 
+pub(crate) mod adasum;
 mod cost;
 mod doubling;
 mod group;

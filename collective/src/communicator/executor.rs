@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tracing::trace_span;
 
+use super::adasum::Adasum;
 use crate::algorithm::{Backend, Group, Mover, Schedules, Stamp, consecutive, piece, piece_count};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpu;
@@ -27,6 +28,7 @@ pub(crate) struct Executor {
     /// Takes the place of `schedules` for the whole job.
     foreign: Option<Box<dyn Backend>>,
     staging: Vec<u8>,
+    adasum: Adasum,
     /// If set, the next collective first makes sure that all ranks have this stamp. If they do not, it fails with
     /// [`ErrorKind::Mismatch`] and no message, having changed nothing.
     pub unchecked: Option<Stamp>,
@@ -45,6 +47,7 @@ impl Executor {
             schedules: Schedules(job.config.algorithm),
             foreign,
             staging: Vec::new(),
+            adasum: Adasum::default(),
             unchecked: None,
         })
     }
@@ -81,6 +84,10 @@ impl Executor {
     ) -> Result<()> {
         let wire = Wire::new(dtype, reduction, group.len());
         match batch {
+            _ if reduction.op == Op::Adasum => {
+                self.check(group)?;
+                self.adasum.run(&mut self.mover, &mut self.gpu, group, batch, &wire)
+            }
             Batch::Host(data) if wire.is_direct() && !beside_joined => self.reduce(group, data, &wire.reducer),
             Batch::Host(data) => self.staged_allreduce(group, data, &wire),
             Batch::Device(spans) => {
@@ -93,22 +100,13 @@ impl Executor {
 
     fn staged_allreduce(&mut self, group: &Group, data: &mut Slices, wire: &Wire) -> Result<()> {
         let (all, window_bytes) = (0..data.bytes(), self.staging_len(group, wire) * wire.tensor_bytes());
-        let staged = |bytes: usize| bytes / wire.tensor_bytes() * wire.element_bytes;
         let mut staging = std::mem::take(&mut self.staging);
         for index in 0..all.len().div_ceil(window_bytes).max(1) {
             let window = piece(&all, window_bytes, index);
-            let staging = room(&mut staging, staged(window.len()));
-            trace_span!("pack").in_scope(|| {
-                if data.has_gaps() {
-                    wire.fill_with_identity(staging);
-                }
-                data.pieces(window.clone())
-                    .for_each(|(at, piece)| wire.encode(piece, &mut staging[staged(at.start)..staged(at.end)]));
-            });
+            let staging = room(&mut staging, wire.travelling_bytes(window.len()));
+            trace_span!("pack").in_scope(|| wire.pack(data, window.clone(), staging));
             self.reduce(group, &mut Slices::one(staging), &wire.reducer)?;
-            let _span = trace_span!("unpack").entered();
-            data.pieces_mut(window)
-                .for_each(|(at, piece)| wire.decode(&staging[staged(at.start)..staged(at.end)], piece));
+            trace_span!("unpack").in_scope(|| wire.unpack(staging, data, window));
         }
         self.staging = staging;
         Ok(())
@@ -158,8 +156,7 @@ impl Executor {
         let mut staging = std::mem::take(&mut self.staging);
         for index in 0..piece_count(&shares, piece_bytes) {
             let pieces = shares.iter().map(|share| piece(share, piece_bytes, index));
-            let staged =
-                consecutive(pieces.clone().map(|piece| piece.len() / wire.tensor_bytes() * wire.element_bytes));
+            let staged = consecutive(pieces.clone().map(|piece| wire.travelling_bytes(piece.len())));
             let staging = room(&mut staging, staged[group.len() - 1].end);
             pieces.zip(&staged).for_each(|(piece, place)| wire.encode(&input[piece], &mut staging[place.clone()]));
             self.run(group, |backend, mover| {

@@ -1,5 +1,6 @@
 //! Blocking collectives that all ranks call in the same order.
 
+mod adasum;
 mod executor;
 mod in_order;
 #[cfg(feature = "mpi")]

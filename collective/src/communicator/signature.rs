@@ -9,7 +9,7 @@ use crate::algorithm::Stamp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::membership::Roster;
 use crate::rank::{Rank, RankSet};
-use crate::tensor::{DType, Layout, Reduction, Shape};
+use crate::tensor::{DType, Layout, Op, Reduction, Shape};
 
 /// The most tensors in one grouped operation.
 const MAX_GROUP: usize = 1 << 14;
@@ -62,6 +62,9 @@ impl Kind {
     pub fn accept(&self, layout: &Layout) -> Result<()> {
         if let Self::Allreduce(reduction) | Self::Reducescatter(reduction) = self {
             reduction.validate(layout.dtype())?;
+        }
+        if matches!(self, Self::Reducescatter(Reduction { op: Op::Adasum, .. })) {
+            return Err(Error::misuse("Adasum combines whole tensors, so only an allreduce takes it"));
         }
         if layout.shape().is_empty() && (self.rows_vary() || matches!(self, Self::Reducescatter(_))) {
             return Err(Error::misuse("a scalar has no rows; give it the shape [1]"));

@@ -43,6 +43,25 @@ fn floats(tensor: &Tensor) -> Vec<f64> {
     widened!(f16, bf16, f32, f64).unwrap()
 }
 
+/// The tree that [`Op::Adasum`] describes, a level at a time.
+fn adasum(inputs: &[Vec<f64>]) -> Vec<f64> {
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let weight = |own: &[f64], other: &[f64]| match dot(own, own) {
+        0.0 => 1.0,
+        square => 1.0 - dot(own, other) / (2.0 * square),
+    };
+    let combine = |pair: &[Vec<f64>]| {
+        let (first, second) = (weight(&pair[0], &pair[1]), weight(&pair[1], &pair[0]));
+        pair[0].iter().zip(&pair[1]).map(|(a, b)| first * a + second * b).collect()
+    };
+    let paired = match inputs.len() {
+        1 => return inputs[0].clone(),
+        ranks if ranks.is_power_of_two() => ranks,
+        ranks => 2 * ranks - ranks.next_power_of_two(),
+    };
+    adasum(&inputs[..paired].chunks(2).map(combine).chain(inputs[paired..].iter().cloned()).collect::<Vec<_>>())
+}
+
 /// Checks that `result` is the reduction of `inputs` from element `offset` on.
 pub(super) fn assert_reduced(result: &Tensor, offset: usize, inputs: &[Tensor], reduction: Reduction) {
     let Reduction { op, prescale, postscale, compression } = reduction;
@@ -57,6 +76,7 @@ pub(super) fn assert_reduced(result: &Tensor, offset: usize, inputs: &[Tensor], 
             _ => f64::EPSILON,
         };
         let inputs: Vec<_> = inputs.iter().map(floats).collect();
+        let adaptive = (op == Op::Adasum).then(|| adasum(&inputs)).unwrap_or_default();
         for (index, actual) in floats(result).into_iter().enumerate() {
             let values = inputs.iter().map(|input| input[offset + index] * prescale);
             let (sum, magnitude) = (values.clone().sum::<f64>(), values.clone().map(f64::abs).sum::<f64>());
@@ -66,6 +86,8 @@ pub(super) fn assert_reduced(result: &Tensor, offset: usize, inputs: &[Tensor], 
                 Op::Min => (values.fold(f64::INFINITY, f64::min), prescale / ranks as f64),
                 Op::Max => (values.fold(f64::NEG_INFINITY, f64::max), prescale / ranks as f64),
                 Op::Product => (values.clone().product(), 2.0 * values.product::<f64>().abs()),
+                // Every element's rounding moves the weights, which can exceed 1.
+                Op::Adasum => (adaptive[index] * prescale, 2.0 * magnitude),
             };
             let tolerance = (ranks + 2) as f64 * epsilon / 2.0 * magnitude * postscale;
             assert!(
@@ -93,6 +115,7 @@ pub(super) fn assert_reduced(result: &Tensor, offset: usize, inputs: &[Tensor], 
             Op::Min => values.min().unwrap(),
             Op::Max => values.max().unwrap(),
             Op::Product => wrap(values.fold(1, i128::wrapping_mul)),
+            Op::Adasum => unreachable!("{case}"),
         };
         assert_eq!(actual, scale(expected, postscale), "{case}: element {index}");
     }

@@ -14,6 +14,8 @@ pub(super) fn run(config: Config, is_on_device: bool) {
     Rank::new(&mut comm, rank, size, is_on_device).check_all();
     Rank::new(&mut world.all().clone(), rank, size, is_on_device).check_all();
 
+    adasum_beside_joined(&world, is_on_device);
+
     // Two sets that overlap, and that take only a part of some hosts.
     for left_out in [0, size - 1].into_iter().filter(|_| size > 2) {
         let members = (0..size).filter(|&rank| rank != left_out);
@@ -25,6 +27,22 @@ pub(super) fn run(config: Config, is_on_device: bool) {
             Rank::new(&mut set, rank, size - 1, is_on_device).check_lens(&[0, 5, 1021]);
         }
     }
+}
+
+/// Every third rank has joined, and counts as zeros.
+fn adasum_beside_joined(world: &World, is_on_device: bool) {
+    let has_joined = |rank| rank % 3 == 1;
+    if !has_joined(world.rank()) {
+        let tensor = |rank, len| match has_joined(rank) {
+            true => Tensor::zeros(DType::F32, &[len]).unwrap(),
+            false => input(DType::F32, rank, &[len]),
+        };
+        let inputs = [5, 0, 1021].map(|len| (0..world.size()).map(|rank| tensor(rank, len)).collect::<Vec<_>>());
+        let own = inputs.iter().map(|all| all[world.rank()].clone()).collect();
+        let results = Placed { api: &mut world.all().clone(), is_on_device }.allreduce_many(own, Op::Adasum.into());
+        results.unwrap().iter().zip(&inputs).for_each(|(it, inputs)| assert_reduced(it, 0, inputs, Op::Adasum.into()));
+    }
+    world.join().unwrap();
 }
 
 pub(super) fn run_large(config: Config, is_on_device: bool) {
@@ -97,6 +115,7 @@ impl<'a> Rank<'a> {
             self.allreduce(dtype, 9973, Op::Average.compression(compression));
             self.reducescatter(dtype, 257, Op::Sum.compression(compression).postscale(3.0));
         }
+        self.adasum();
         self.many();
         self.extremes();
         self.check_lens(&LENS);
@@ -106,6 +125,7 @@ impl<'a> Rank<'a> {
         for &len in lens {
             self.allreduce(DType::F32, len, Op::Sum.into());
             self.allreduce(DType::BF16, len, Op::Average.into());
+            self.allreduce(DType::F32, len, Op::Adasum.into());
             self.reducescatter(DType::I32, len, Op::Sum.into());
             self.broadcast(DType::U16, len);
             self.allgather(DType::U8, len);
@@ -144,6 +164,33 @@ impl<'a> Rank<'a> {
                 assert_reduced(result, 0, inputs, reduction);
                 self.digest.update(bytes(result));
             }
+        }
+    }
+
+    /// Every float type, converted and fused; then the two cases whose answers need no reference.
+    fn adasum(&mut self) {
+        let dtypes = DType::ALL.iter().filter(|dtype| dtype.is_float());
+        let inputs: Vec<_> = dtypes.flat_map(|&dtype| [3, 0, 701, 40].map(|len| self.inputs(dtype, &[len]))).collect();
+        let scaled = Op::Adasum.prescale(0.75).postscale(3.0);
+        for reduction in [Op::Adasum.into(), scaled, scaled.compression(Compression::F16)] {
+            let own = || inputs.iter().map(|all| all[self.rank].clone());
+            let fused = self.api.allreduce_many(own().collect(), reduction).unwrap();
+            for ((result, inputs), own) in fused.iter().zip(&inputs).zip(own()) {
+                assert_reduced(result, 0, inputs, reduction);
+                assert!(self.api.allreduce(own, reduction).unwrap() == *result, "fusion changed the bits");
+                self.digest.update(bytes(result));
+            }
+        }
+
+        // The squares of these overflow or vanish in their own types.
+        let orthogonal = |rank: Option<usize>| {
+            let values = (0..999).map(|at| if rank.is_none_or(|rank| at % self.size == rank) { 1e30f32 } else { 0.0 });
+            Tensor::new(values.collect(), &[999]).unwrap()
+        };
+        assert!(self.api.allreduce(orthogonal(Some(self.rank)), Op::Adasum.into()).unwrap() == orthogonal(None));
+        let brains = Tensor::new(vec![bf16::from_f32(1e-30); 99], &[99]).unwrap();
+        for equal in [Tensor::new(vec![f16::MAX; 99], &[99]).unwrap(), brains] {
+            assert!(self.api.allreduce(equal.clone(), Op::Adasum.into()).unwrap() == equal);
         }
     }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::algorithm::{Group, Mover};
 use crate::error::{Error, ErrorKind, Result};
 use crate::membership::Job;
-use crate::tensor::{DType, Ready, Reduction, Span, Tensor};
+use crate::tensor::{DType, Ready, Reduction, Slices, Span, Tensor};
 
 #[derive(Default)]
 pub(crate) struct Gpu(());
@@ -30,6 +30,8 @@ impl Gpu {
     refusals! {
         allocate(DType, &[usize]) -> Tensor;
         allreduce(&[Span], DType, Reduction, bool) -> ();
+        download(&[Span], &mut Slices) -> ();
+        upload(&[Span], &Slices) -> ();
         broadcast(&[Span], usize) -> ();
         reducescatter([Span; 2], &[Range<usize>], (DType, Reduction)) -> ();
         allgather([Span; 2], &[Range<usize>]) -> ();

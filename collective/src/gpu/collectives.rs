@@ -138,6 +138,34 @@ impl Gpu {
         })
     }
 
+    /// Copies `spans` into `host`, which has a slice or a gap for each.
+    pub unsafe fn download(
+        &mut self,
+        mover: &mut Mover,
+        group: &Group,
+        spans: &[Span],
+        host: &mut Slices,
+    ) -> Result<()> {
+        self.run(mover, group, |Work { means: Means { mover, stream, staging }, .. }| {
+            let tensors = spans.iter().filter(|span| span.address.is_some() && span.bytes > 0);
+            tensors.zip(host.pieces_mut(0..host.bytes())).try_for_each(|(span, (_, copy))| {
+                // SAFETY: the caller's promise, and `run` waits for the stream.
+                unsafe { staging.download(mover, stream, span.addresses(), copy) }
+            })
+        })
+    }
+
+    /// The inverse of [`download`](Self::download).
+    pub unsafe fn upload(&mut self, mover: &mut Mover, group: &Group, spans: &[Span], host: &Slices) -> Result<()> {
+        self.run(mover, group, |Work { means: Means { mover, stream, staging }, .. }| {
+            let tensors = spans.iter().filter(|span| span.address.is_some() && span.bytes > 0);
+            tensors.zip(host.pieces(0..host.bytes())).try_for_each(|(span, (_, copy))| {
+                // SAFETY: the caller's promise, and `run` waits for the stream.
+                unsafe { staging.upload(mover, stream, copy, span.addresses()) }
+            })
+        })
+    }
+
     /// `root` is an index into the group.
     pub unsafe fn broadcast(&mut self, mover: &mut Mover, group: &Group, spans: &[Span], root: usize) -> Result<()> {
         // SAFETY: the caller's promise, and `run` waits for the stream.

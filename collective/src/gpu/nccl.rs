@@ -329,6 +329,7 @@ fn operation(reducer: &Reducer) -> RedOp {
         Op::Min => 3,
         Op::Max => 2,
         Op::Product => 1,
+        Op::Adasum => unreachable!("Adasum has a schedule of its own"),
     }
 }
 

@@ -41,6 +41,38 @@ impl Staging {
         }
     }
 
+    pub unsafe fn download(
+        &mut self,
+        mover: &mut Mover,
+        stream: &Stream,
+        from: Range<usize>,
+        to: &mut [u8],
+    ) -> Result<()> {
+        let (blocks, bytes) = ([from], self.bytes);
+        let copies = |round| [plan::staged_pieces(&blocks, bytes, round, 0), Vec::new()];
+        let mut pieces = to.chunks_mut(bytes);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run(mover, stream, piece_count(&blocks, bytes), copies, |_, _, buffer, [down, _]| {
+                pieces.next().expect("both sides are as long").copy_from_slice(&buffer[down[0].1.clone()]);
+                Ok(())
+            })
+        }
+    }
+
+    pub unsafe fn upload(&mut self, mover: &mut Mover, stream: &Stream, from: &[u8], to: Range<usize>) -> Result<()> {
+        let (blocks, bytes) = ([to], self.bytes);
+        let copies = |round| [Vec::new(), plan::staged_pieces(&blocks, bytes, round, 0)];
+        let mut pieces = from.chunks(bytes);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run(mover, stream, piece_count(&blocks, bytes), copies, |_, _, buffer, [_, up]| {
+                buffer[up[0].1.clone()].copy_from_slice(pieces.next().expect("both sides are as long"));
+                Ok(())
+            })
+        }
+    }
+
     /// `shares` are by rank, and each rank's is copied to all others.
     pub unsafe fn allgather(
         &mut self,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::DType;
 use crate::error::{Error, Result};
 
-/// An element-wise reduction.
+/// A reduction. All but `Adasum` work element by element.
 ///
 /// Integer sums and products wrap around. A NaN on any rank gives a NaN. For `bool`, `Sum` and `Max` are "or", and
 /// `Product` and `Min` are "and".
@@ -25,6 +25,12 @@ pub enum Op {
     Max,
     /// The product.
     Product,
+    /// Adaptive summation of floats, for allreduce only: orthogonal tensors add, and equal ones average.
+    ///
+    /// Two tensors `a` and `b` give `(1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b`, where the factor of a zero tensor is 1.
+    /// Neighbouring ranks are combined in pairs, then the pairs in pairs, and so on. If the ranks are `k` more than a
+    /// power of two, the first `2k` pair up beforehand.
+    Adasum,
 }
 
 /// The type in which `f32` and `f64` elements travel. Other types travel as they are.
@@ -99,6 +105,9 @@ impl Reduction {
     pub(crate) fn validate(&self, dtype: DType) -> Result<()> {
         if !self.prescale.is_finite() || !self.postscale.is_finite() {
             return Err(Error::misuse(format!("scale factors must be finite: {self}")));
+        }
+        if self.op == Op::Adasum && !dtype.is_float() {
+            return Err(Error::misuse(format!("Adasum takes floats, and the tensor holds {dtype}")));
         }
         if dtype == DType::Bool && (self.op == Op::Average || self.is_scaled()) {
             return Err(Error::misuse("a bool tensor cannot be averaged or scaled"));

@@ -16,14 +16,14 @@ pub(crate) struct Slices<'a> {
     /// Each slice, none of them empty, with its offset.
     parts: SmallVec<[(usize, &'a mut [u8]); 1]>,
     bytes: usize,
-    has_gaps: bool,
+    gaps: Vec<Range<usize>>,
 }
 
 impl<'a> Slices<'a> {
     #[inline]
     pub fn one(slice: &'a mut [u8]) -> Self {
         let bytes = slice.len();
-        Self { parts: SmallVec::from_buf_and_len([(0, slice)], usize::from(bytes > 0)), bytes, has_gaps: false }
+        Self { parts: SmallVec::from_buf_and_len([(0, slice)], usize::from(bytes > 0)), bytes, gaps: Vec::new() }
     }
 
     #[inline]
@@ -37,12 +37,20 @@ impl<'a> Slices<'a> {
 
     /// Adds bytes that have no memory: they are left out of all pieces.
     pub fn push_gap(&mut self, bytes: usize) {
+        self.gaps.extend((bytes > 0).then_some(self.bytes..self.bytes + bytes));
         self.bytes += bytes;
-        self.has_gaps = true;
     }
 
     pub fn has_gaps(&self) -> bool {
-        self.has_gaps
+        !self.gaps.is_empty()
+    }
+
+    /// Where each slice and each gap lies, in order and without the empty ones.
+    pub fn tensors(&self) -> Vec<Range<usize>> {
+        let slices = self.parts.iter().map(|(offset, slice)| *offset..offset + slice.len());
+        let mut all: Vec<_> = slices.chain(self.gaps.iter().cloned()).collect();
+        all.sort_by_key(|range| range.start);
+        all
     }
 
     pub fn bytes(&self) -> usize {

@@ -106,6 +106,8 @@ fn wrong_arguments_are_refused_at_once() {
             "broadcast \"a\" failed: the root, rank *, is not among ranks 0-1",
         );
         assert_fails(world.allreduce("a", [true], Op::Average), Misuse, "bool");
+        assert_fails(world.allreduce("a", [1], Op::Adasum), Misuse, "Adasum takes floats, and the tensor holds i32");
+        assert_fails(world.reducescatter("a", [1.0], Op::Adasum), Misuse, "only an allreduce takes it");
         assert_fails(world.allreduce("a", [1.0], Op::Sum.postscale(f64::NAN)), Misuse, "finite");
         assert_fails(world.allgather("a", Tensor::zeros(DType::F32, &[]).unwrap()), Misuse, "a scalar has no rows");
         assert_fails(world.alltoall("a", [1; 3], None), Misuse, "3 rows do not divide among 2 ranks");

@@ -1,6 +1,7 @@
 //! Moves elements between their own type and the type in which they are reduced, scaling them on the way.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
@@ -8,7 +9,7 @@ use half::{bf16, f16};
 use super::Reducer;
 use super::isa::{Isa, Kernel, Level};
 use super::lane::{Lane, Number, map};
-use crate::tensor::{Compression, DType, Op, Reduction};
+use crate::tensor::{Compression, DType, Op, Reduction, Slices};
 
 /// Runs `$body` with `$name` standing for the Rust type of an integer (or bool) `$dtype`.
 macro_rules! with_integer {
@@ -34,6 +35,8 @@ macro_rules! with_float {
         }
     };
 }
+
+pub(super) use with_float;
 
 /// The form in which a tensor's elements travel and are reduced.
 ///
@@ -70,6 +73,28 @@ impl Wire {
     #[inline]
     pub fn is_direct(&self) -> bool {
         self.element_bytes == self.dtype.bytes() && !self.reduction.is_scaled()
+    }
+
+    /// The size of `bytes` of a tensor as they travel.
+    pub fn travelling_bytes(&self, bytes: usize) -> usize {
+        bytes / self.tensor_bytes() * self.element_bytes
+    }
+
+    /// Encodes `range` of a batch into `wire`, with the identity for its gaps.
+    pub fn pack(&self, data: &Slices, range: Range<usize>, wire: &mut [u8]) {
+        if data.has_gaps() {
+            self.fill_with_identity(wire);
+        }
+        for (at, piece) in data.pieces(range) {
+            self.encode(piece, &mut wire[self.travelling_bytes(at.start)..self.travelling_bytes(at.end)]);
+        }
+    }
+
+    /// Decodes `wire` into `range` of a batch.
+    pub fn unpack(&self, wire: &[u8], data: &mut Slices, range: Range<usize>) {
+        for (at, piece) in data.pieces_mut(range) {
+            self.decode(&wire[self.travelling_bytes(at.start)..self.travelling_bytes(at.end)], piece);
+        }
     }
 
     /// Prescales `tensor` into `wire`.
@@ -123,7 +148,7 @@ impl Wire {
     pub fn fill_with_identity(&self, wire: &mut [u8]) {
         let Reducer { dtype, op, level, .. } = self.reducer;
         let identity = match op {
-            Op::Sum | Op::Average => 0.0,
+            Op::Sum | Op::Average | Op::Adasum => 0.0,
             Op::Product => 1.0,
             Op::Min if self.dtype == DType::Bool => 1.0,
             Op::Min => f64::INFINITY,

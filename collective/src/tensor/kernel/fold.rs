@@ -109,6 +109,7 @@ impl Reducer {
             Op::Min => self.level.run((pass, T::Number::min)),
             Op::Max => self.level.run((pass, T::Number::max)),
             Op::Product => self.level.run((pass, T::Number::mul)),
+            Op::Adasum => unreachable!("Adasum has a schedule of its own"),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Every instruction set does the same operations in the same order, so hosts with different processors agree.
 #![allow(unsafe_code)]
 
+mod adasum;
 mod convert;
 mod copy;
 mod fold;
@@ -11,6 +12,7 @@ mod lane;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use adasum::Products;
 pub(crate) use convert::Wire;
 #[cfg(feature = "mpi")]
 pub(crate) use convert::convert_floats;

@@ -99,3 +99,22 @@ fn integer_averages_are_exact_and_round_toward_zero() {
     assert_eq!(average(&[u64::MAX, u64::MAX - 2]), u64::MAX - 1);
     assert_eq!(average(&[i64::MIN, i64::MIN + 1, i64::MIN + 1]), i64::MIN + 1);
 }
+
+#[test]
+fn adasum_gives_the_same_bits_on_every_instruction_set() {
+    let mut random = StdRng::seed_from_u64(3);
+    for len in 1..70 {
+        let [a, b] = [(); 2].map(|()| (0..len).map(|_| random.random_range(-9.0..9.0)).collect::<Vec<f64>>());
+        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let [first, second] = [&a, &b].map(|own| 1.0 - dot(&a, &b) / (2.0 * dot(own, own)));
+        let on = |level| {
+            let (reducer, mut result) = (Reducer { level, ..Reducer::new(DType::F64, Op::Adasum, 2) }, a.clone());
+            let products = reducer.products(cast_slice(&a), cast_slice(&b));
+            reducer.adasum(cast_slice_mut(&mut result), cast_slice(&b), &products);
+            result
+        };
+        let result = on(Level::best());
+        assert!((0..len).all(|i| (result[i] - first * a[i] - second * b[i]).abs() < 1e-12), "{len}");
+        assert!(Level::available().all(|level| on(level) == result), "{len}");
+    }
+}

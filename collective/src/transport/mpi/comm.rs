@@ -271,6 +271,7 @@ fn operation(op: Op) -> ffi::MPI_Op {
             Op::Min => ffi::RSMPI_MIN,
             Op::Max => ffi::RSMPI_MAX,
             Op::Product => ffi::RSMPI_PROD,
+            Op::Adasum => unreachable!("Adasum has a schedule of its own"),
         }
     }
 }
