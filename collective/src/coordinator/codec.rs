@@ -1,7 +1,8 @@
 //! Spells a request out once on each link, after which only its id travels.
 //!
 //! Each direction of a link has its own table, which the sender fills and clears in the stream itself, so the two ends
-//! never disagree and nothing has to be coordinated across the job.
+//! never disagree and nothing has to be coordinated across the job. An unnamed operation never comes back, so it is spelled
+//! out for each message and stays out of the table.
 
 use std::convert::Infallible;
 use std::io;
@@ -17,13 +18,19 @@ use crate::transport::frame::{Inbox, Outbox};
 const TABLE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct TensorId(u32);
+enum TensorId {
+    Known(u32),
+    /// Counts the requests that came just before this message.
+    Passing(u32),
+}
 
 #[derive(Serialize, Deserialize)]
 enum Frame {
     /// Gives this request the next id.
     Define(Arc<Request>),
     Clear,
+    /// A request for the next message only.
+    Pass(Arc<Request>),
     Message(Message<TensorId>),
 }
 
@@ -41,7 +48,13 @@ impl Encoder {
             self.ids.clear();
             self.bytes = 0;
         }
-        let Ok(message) = message.map(|request| Ok::<_, Infallible>(self.id(request)));
+        let mut passing = 0;
+        let Ok(message) = message.map(|request| {
+            let Label::Numbered(_) = request.key.label else { return Ok::<_, Infallible>(self.id(request)) };
+            self.outbox.push(&Frame::Pass(request.clone()));
+            passing += 1;
+            Ok(TensorId::Passing(passing - 1))
+        });
         self.outbox.push(&Frame::Message(message));
     }
 
@@ -49,7 +62,7 @@ impl Encoder {
         if let Some(&id) = self.ids.get(request) {
             return id;
         }
-        let id = TensorId(self.ids.len() as u32);
+        let id = TensorId::Known(self.ids.len() as u32);
         let name_bytes = if let Label::Named(name) = &request.key.label { name.len() } else { 0 };
         self.bytes += size_of::<Request>() + name_bytes + size_of_val(request.signature.tensors.as_slice());
         self.ids.insert(request.clone(), id);
@@ -61,6 +74,7 @@ impl Encoder {
 #[derive(Default)]
 pub(super) struct Decoder {
     requests: Vec<Arc<Request>>,
+    passing: Vec<Arc<Request>>,
     pub inbox: Inbox,
 }
 
@@ -71,10 +85,15 @@ impl Decoder {
             match frame {
                 Frame::Define(request) => self.requests.push(request),
                 Frame::Clear => self.requests.clear(),
+                Frame::Pass(request) => self.passing.push(request),
                 Frame::Message(message) => {
-                    let request =
-                        |id: &TensorId| self.requests.get(id.0 as usize).cloned().ok_or(io::ErrorKind::InvalidData);
-                    return Ok(Some(message.map(request)?));
+                    let request = |id: &TensorId| match *id {
+                        TensorId::Known(index) => self.requests.get(index as usize),
+                        TensorId::Passing(index) => self.passing.get(index as usize),
+                    };
+                    let message = message.map(|id| request(id).cloned().ok_or(io::ErrorKind::InvalidData))?;
+                    self.passing.clear();
+                    return Ok(Some(message));
                 }
             }
         }
@@ -108,6 +127,18 @@ mod tests {
         let (mut encoder, mut decoder, name) = (Encoder::default(), Decoder::default(), "x".repeat(100));
         let sizes = [5, 5, 6, 5].map(|len| send(&mut encoder, &mut decoder, allreduce(&name, RankSet::all(2), len)));
         assert!(matches!(sizes, [(100..), ..=12, (100..), ..=12]), "{sizes:?}");
+    }
+
+    #[test]
+    fn unnamed_operations_leave_the_table_alone() {
+        let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
+        let named = allreduce("fc1.weight", RankSet::all(2), 1);
+        send(&mut encoder, &mut decoder, named.clone());
+        for number in 1..30_000 {
+            assert!(send(&mut encoder, &mut decoder, named.labelled(Label::Numbered(number)).into()) < 64);
+        }
+        assert_eq!((encoder.ids.len(), decoder.requests.len(), decoder.passing.len()), (1, 1, 0));
+        assert!(send(&mut encoder, &mut decoder, named) <= 12);
     }
 
     #[test]

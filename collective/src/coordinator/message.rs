@@ -12,6 +12,12 @@ use crate::rank::{Rank, RankSet};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Label {
     Named(Box<str>),
+    /// An operation without a name as its caller submits it. The ticket only tells it from this rank's others.
+    Unnamed {
+        ticket: u64,
+    },
+    /// The same operation in negotiation: its place among its set's unnamed operations, from 1.
+    Numbered(u64),
     Barrier,
     Join,
 }
@@ -30,6 +36,11 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    /// The same operation under another label.
+    pub fn labelled(&self, label: Label) -> Self {
+        Self { key: Arc::new(Key { ranks: self.key.ranks.clone(), label }), signature: self.signature.clone() }
+    }
+
     pub fn join(size: usize) -> Self {
         Self {
             key: Arc::new(Key { ranks: RankSet::all(size), label: Label::Join }),
@@ -38,14 +49,22 @@ impl Request {
     }
 }
 
-/// `allreduce "fc1.weight"`
+impl Label {
+    /// `allreduce "fc1.weight"`
+    pub fn describe(&self, kind: &str) -> String {
+        match self {
+            Self::Named(name) => format!("{kind} {name:?}"),
+            Self::Unnamed { .. } => format!("unnamed {kind}"),
+            Self::Numbered(number) => format!("unnamed {kind} #{number}"),
+            Self::Barrier => "barrier".into(),
+            Self::Join => "join".into(),
+        }
+    }
+}
+
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.key.label {
-            Label::Named(name) => write!(f, "{} {name:?}", self.signature.kind.name()),
-            Label::Barrier => f.write_str("barrier"),
-            Label::Join => f.write_str("join"),
-        }
+        f.write_str(&self.key.label.describe(self.signature.kind.name()))
     }
 }
 

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
@@ -42,6 +43,11 @@ impl Drop for Handle {
 ///
 /// Operations meet by name within a set, whatever the order or the thread in which each rank submits them. A rank may
 /// have each name in flight once at a time. Sets may overlap, and an operation that is not ready holds up no other.
+///
+/// An operation whose name is empty is *unnamed*. Those meet by their order within the set, whatever their kind, and any
+/// number may be in flight. A call that is refused at once does not count. All counts start again when a
+/// [`join`](crate::World::join) ends, and after a stall.
+///
 /// Parts of results are in the order of the set's ranks, but a `root` is a rank of the whole job.
 #[derive(Clone)]
 pub struct ProcessSet {
@@ -161,18 +167,13 @@ impl ProcessSet {
         splits: Option<&[usize]>,
         finish: fn(Contents) -> T,
     ) -> Result<Pending<T>> {
-        if name.len() > MAX_NAME_BYTES {
-            return Err(Error::misuse(format!(
-                "a name has at most {MAX_NAME_BYTES} bytes, and this one has {}",
-                name.len()
-            )));
-        }
-        let mut signature = Signature::new(kind.map_err(|error| error.during(format_args!("broadcast {name:?}")))?);
+        let label = label(name)?;
+        let mut signature = Signature::new(kind.map_err(|error| error.during(label.describe("broadcast")))?);
         let buffers = buffers.into_iter().map(|buffer| Box::new(buffer) as Box<dyn Owned>).collect();
         let mut contents = Contents { buffers, ..Contents::default() };
         self.describe(&mut contents, &mut signature, splits)
-            .map_err(|error| error.during(format_args!("{} {name:?}", signature.kind.name())))?;
-        self.start(Label::Named(name.into()), signature, contents, finish)
+            .map_err(|error| error.during(label.describe(signature.kind.name())))?;
+        self.start(label, signature, contents, finish)
     }
 
     fn describe(&self, contents: &mut Contents, signature: &mut Signature, splits: Option<&[usize]>) -> Result<()> {
@@ -204,6 +205,15 @@ impl ProcessSet {
             return Err(Error::misuse(format!("{me} is not in the process set of {}", self.ranks)).during(request));
         }
         Ok(Pending::new(self.handle.clone(), self.handle.submit(request, contents)?, finish))
+    }
+}
+
+fn label(name: &str) -> Result<Label> {
+    static TICKETS: AtomicU64 = AtomicU64::new(0);
+    match name.len() {
+        0 => Ok(Label::Unnamed { ticket: TICKETS.fetch_add(1, Relaxed) }),
+        ..=MAX_NAME_BYTES => Ok(Label::Named(name.into())),
+        bytes => Err(Error::misuse(format!("a name has at most {MAX_NAME_BYTES} bytes, and this one has {bytes}"))),
     }
 }
 

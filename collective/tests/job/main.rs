@@ -11,6 +11,7 @@ mod mpi;
 mod processes;
 mod startup;
 mod threads;
+mod unnamed;
 
 use std::fmt::Debug;
 

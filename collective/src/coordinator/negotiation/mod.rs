@@ -97,6 +97,8 @@ pub(super) struct Negotiation<T> {
     epoch: Epoch,
     own: FxHashMap<Arc<Key>, (Arc<Request>, T)>,
     own_join: Option<T>,
+    /// The number of each set's last unnamed operation. All ranks clear these at the same orders.
+    unnamed: FxHashMap<RankSet, u64>,
     is_leaving: bool,
     last_tick: Instant,
     pub outgoing: Vec<(Rank, Message)>,
@@ -117,6 +119,7 @@ impl<T> Negotiation<T> {
             number: 0,
             own: FxHashMap::default(),
             own_join: None,
+            unnamed: FxHashMap::default(),
             is_leaving: false,
             last_tick: now,
             outgoing: Vec::new(),
@@ -139,9 +142,17 @@ impl<T> Negotiation<T> {
             self.own_join = Some(token);
             self.joined(self.me);
         } else {
+            let request = self.numbered(request);
             self.have(&request, &RankSet::one(self.me));
             self.own.insert(request.key.clone(), (request, token));
         }
+    }
+
+    fn numbered(&mut self, request: Arc<Request>) -> Arc<Request> {
+        let Label::Unnamed { .. } = request.key.label else { return request };
+        let last = self.unnamed.entry(request.key.ranks.clone()).or_default();
+        *last += 1;
+        Arc::new(request.labelled(Label::Numbered(*last)))
     }
 
     pub fn leave(&mut self) {
@@ -337,6 +348,7 @@ impl<T> Negotiation<T> {
             }
             Message::JoinEnded(last) => {
                 (self.epoch.joined, self.epoch.last_joined) = Default::default();
+                self.unnamed.clear();
                 self.progress();
                 self.events.extend(self.own_join.take().map(|token| Event::JoinEnded(token, last)));
             }
@@ -349,6 +361,11 @@ impl<T> Negotiation<T> {
         self.epoch.entries.remove(key);
         if key.ranks.contains(self.me) {
             self.progress();
+            // A rank that has joined keeps count too, since its join may fail and leave the counts as they are.
+            if let (Label::Numbered(number), Some(_)) = (&key.label, &self.own_join) {
+                let last = self.unnamed.entry(key.ranks.clone()).or_default();
+                *last = (*last).max(*number);
+            }
         }
         self.own.remove(key).map(|(_, token)| token)
     }
@@ -362,6 +379,9 @@ impl<T> Negotiation<T> {
         self.position = Position::new(&self.roster, &self.remaining, self.me);
         self.outgoing.extend(self.position.parent.map(|parent| (parent, Message::Epoch(self.number))));
 
+        if stall.is_some() {
+            self.unnamed.clear();
+        }
         let join = self.own_join.take();
         for (request, token) in std::mem::take(&mut self.own).into_values() {
             match stall {

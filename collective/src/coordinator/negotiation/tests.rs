@@ -208,3 +208,18 @@ fn after_the_root_leaves_only_operations_that_need_it_fail() {
     let failure = r#"allreduce "all" failed: rank 0 (worker-0, pid 100) has finished and left the job"#;
     assert_eq!(job.logs, [vec![], vec![failure, r#"allreduce "rest""#], vec![r#"allreduce "rest""#]]);
 }
+
+#[test]
+fn a_join_that_fails_leaves_unnamed_operations_in_step() {
+    let (mut job, pair) = (Simulation::new(3, 1, 0), RankSet::all(2));
+    let unnamed = Arc::new(allreduce("", pair, 1).labelled(Label::Unnamed { ticket: 0 }));
+    job.submit(1, &Arc::new(Request::join(3)));
+    (0..2).for_each(|_| job.submit(0, &unnamed));
+    job.run(2);
+    job.ranks[2].leave();
+    job.run(2);
+    (0..2).for_each(|rank| job.submit(rank, &unnamed));
+    job.run(2);
+    assert_eq!(job.logs[0], ["unnamed allreduce"; 3]);
+    assert!(job.logs[1][2].starts_with("join failed") && job.logs[1][3..] == ["unnamed allreduce"], "{:?}", job.logs);
+}
