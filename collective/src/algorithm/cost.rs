@@ -12,16 +12,19 @@ const UNPIPELINED: f64 = 1.1;
 /// Up to this many bytes from all other ranks of a host, reading them all beats a second wait.
 const SMALL_HOST_BYTES: usize = 4 << 10;
 
+/// Between hosts nothing larger is small, which bounds the two buffers of recursive doubling.
+pub(crate) const MAX_SMALL_BYTES: usize = 64 << 10;
+
 /// Whether every rank should reduce the whole buffer, which takes the fewest steps and moves the most bytes.
 #[inline]
 pub(super) fn is_small(group: &Group, bytes: usize) -> bool {
     if group.is_one_host() {
         return bytes * (group.len() - 1) <= SMALL_HOST_BYTES;
     }
-    // Recursive doubling sends everything in each step, from all ranks of a host. The limit bounds its two buffers.
+    // Recursive doubling sends everything in each step, from all ranks of a host.
     let steps = f64::from(group.len().next_power_of_two().ilog2());
     let traffic = (bytes * group.len().div_ceil(group.hosts)) as f64;
-    bytes <= 64 << 10
+    bytes <= MAX_SMALL_BYTES
         && steps * (MESSAGE_SECONDS + traffic * BYTE_SECONDS)
             <= ring(group.hosts, bytes).min(halving(group.hosts, bytes))
         || bytes <= 1 << 10

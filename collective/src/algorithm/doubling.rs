@@ -1,7 +1,7 @@
 //! Recursive doubling: compares the ranks' stamps and reduces a small payload, in `log2(size)` steps.
 //!
 //! Who talks to whom depends on the team alone and each message says how long it is, so ranks that disagree on
-//! everything still finish together, and all of them know.
+//! everything still finish together, and all of them know. It can be paused, so it changes things only in steps.
 
 use std::io::{IoSlice, IoSliceMut};
 
@@ -28,32 +28,34 @@ pub(super) fn allreduce(
     data: &mut Slices,
     reducer: &Reducer,
 ) -> Result<bool> {
-    let Mover { channel, messages: [mine, theirs], .. } = mover;
-    mine.clear();
-    mine.extend(stamp.bytes().iter().copied().chain((data.bytes() as u32).to_le_bytes()).chain([1, 0, 0, 0]));
-    data.pieces(0..data.bytes()).for_each(|(_, piece)| mine.extend_from_slice(piece));
+    let Mover { channel, messages: [mine, theirs], swapped, .. } = mover;
+    channel.quick_step(|_| {
+        mine.clear();
+        mine.extend(stamp.bytes().iter().copied().chain((data.bytes() as u32).to_le_bytes()).chain([1, 0, 0, 0]));
+        data.pieces(0..data.bytes()).for_each(|(_, piece)| mine.extend_from_slice(piece));
+    });
 
     match Role::in_team(team) {
         Role::Guest(host) => {
-            swap(channel, host, mine, Some(theirs))?;
-            std::mem::swap(mine, theirs);
+            swap(channel, swapped, host, mine, Some(theirs))?;
+            channel.quick_step(|_| std::mem::swap(mine, theirs));
         }
         Role::Player { guest, steps } => {
             if let Some(guest) = &guest {
-                swap(channel, guest.rank, &[], Some(theirs))?;
-                merge(mine, theirs, guest, reducer);
+                swap(channel, swapped, guest.rank, &[], Some(theirs))?;
+                channel.quick_step(|_| merge(mine, theirs, guest, reducer));
             }
             for partner in &steps {
-                swap(channel, partner.rank, mine, Some(theirs))?;
-                merge(mine, theirs, partner, reducer);
+                swap(channel, swapped, partner.rank, mine, Some(theirs))?;
+                channel.quick_step(|_| merge(mine, theirs, partner, reducer));
             }
             if let Some(guest) = &guest {
-                swap(channel, guest.rank, mine, None)?;
+                swap(channel, swapped, guest.rank, mine, None)?;
             }
         }
     }
     if mine[AGREES] == 1 {
-        data.write(0..data.bytes(), &mine[PAYLOAD..]);
+        channel.quick_step(|_| data.write(0..data.bytes(), &mine[PAYLOAD..]));
     }
     Ok(mine[AGREES] == 1)
 }
@@ -72,26 +74,37 @@ fn merge(mine: &mut [u8], theirs: &[u8], partner: &Partner, reducer: &Reducer) {
     reducer.fold(&mut operands);
 }
 
-fn swap(channel: &mut Channel, peer: Rank, mut outgoing: &[u8], mut incoming: Option<&mut Vec<u8>>) -> Result<()> {
-    let mut filled = 0;
-    incoming.iter_mut().for_each(|message| message.resize(PAYLOAD, 0));
-    channel.wait_until(|channel| {
-        while !outgoing.is_empty()
-            && let sent @ 1.. = channel.send(peer, &[IoSlice::new(outgoing)])?
+/// One step, which goes on from `sent` and `filled` and leaves them at zero when it is done.
+fn swap(
+    channel: &mut Channel,
+    [sent, filled]: &mut [usize; 2],
+    peer: Rank,
+    outgoing: &[u8],
+    mut incoming: Option<&mut Vec<u8>>,
+) -> Result<()> {
+    let mut attempt = |channel: &mut Channel| {
+        while *sent < outgoing.len()
+            && let taken @ 1.. = channel.send(peer, &[IoSlice::new(&outgoing[*sent..])])?
         {
-            outgoing = &outgoing[sent..];
+            *sent += taken;
         }
-        while let Some(message) = incoming.as_mut().filter(|message| filled < message.len()) {
-            let coming = message.len() - filled;
-            match channel.recv(peer, &mut [IoSliceMut::new(&mut message[filled..])], coming)? {
+        incoming.iter_mut().filter(|_| *filled == 0).for_each(|message| message.resize(PAYLOAD, 0));
+        while let Some(message) = incoming.as_mut().filter(|message| *filled < message.len()) {
+            let coming = message.len() - *filled;
+            match channel.recv(peer, &mut [IoSliceMut::new(&mut message[*filled..])], coming)? {
                 0 => return Ok(false),
-                received => filled += received,
+                received => *filled += received,
             }
-            if filled == PAYLOAD {
+            if *filled == PAYLOAD {
                 let length = bytemuck::pod_read_unaligned::<u32>(&message[LENGTH..AGREES]);
                 message.resize(PAYLOAD + u32::from_le(length) as usize, 0);
             }
         }
-        Ok(outgoing.is_empty())
-    })
+        let is_done = *sent == outgoing.len();
+        if is_done {
+            (*sent, *filled) = (0, 0);
+        }
+        Ok(is_done)
+    };
+    channel.step(|channel| channel.wait_until(&mut attempt))
 }

@@ -4,6 +4,8 @@
 //! share, writing the result to its buffer and back to one of them in the same pass, and copies the others' results
 //! out. So it reads and writes each byte of its buffer once. Operands are always taken in rank order, so the bits of a
 //! result do not depend on which rank computed it, or on what it was fused with.
+//!
+//! These can be paused, so they change things only in the steps of a `Table`.
 
 use std::ops::Range;
 
@@ -38,9 +40,11 @@ pub(super) fn small_allreduce(
     data: &mut Slices,
     reducer: &Reducer,
 ) -> Result<bool> {
-    let (all, me, size, mut agrees) = (0..data.bytes(), group.local.me, group.local.len(), false);
+    let (all, me, size) = (0..data.bytes(), group.local.me, group.local.len());
+    // The comparison is skipped only after a pause, and ranks that pause have agreed beforehand.
+    let mut agrees = true;
     sitting(mover, group, |table| {
-        table.board().deal(|slot| {
+        table.deal(|slot| {
             data.read(all.clone(), &mut slot[PAYLOAD..]);
             slot[..Stamp::BYTES].copy_from_slice(stamp.bytes());
         });
@@ -93,7 +97,7 @@ fn reduce(
         // Collecting the turn before comes between dealing and combining, so each wait has other work to hide behind.
         for turn in 0..=turns {
             if turn < turns {
-                table.board().deal(|slot| {
+                table.deal(|slot| {
                     others().for_each(|(owner, share)| {
                         data.read(piece(share, part_bytes, turn), &mut slot[owner * part_bytes..])
                     });
@@ -106,7 +110,7 @@ fn reduce(
                     }
                 })?;
             } else if turn > 0 {
-                table.board().skip_collect();
+                table.skip_collect();
             }
             if turn < turns {
                 let own = shares.get(me).map_or(0..0, |share| piece(share, part_bytes, turn));
@@ -135,9 +139,7 @@ pub(super) fn allgather(mover: &mut Mover, group: &Group, data: &mut Slices, sha
         let turns = piece_count(shares, slot_bytes);
         for turn in 0..=turns {
             if turn < turns {
-                table
-                    .board()
-                    .deal(|slot| data.read(shares.get(me).map_or(0..0, |own| piece(own, slot_bytes, turn)), slot));
+                table.deal(|slot| data.read(shares.get(me).map_or(0..0, |own| piece(own, slot_bytes, turn)), slot));
             }
             if turn > 0 {
                 table.collect(Phase::Dealt, |slots| {
@@ -158,7 +160,7 @@ fn fold<'a>(reducer: &Reducer, me: usize, own: &'a mut [u8], operands: &mut Oper
     reducer.fold(operands);
 }
 
-/// A board whose steps wait.
+/// A board whose steps wait, and are steps of the channel.
 struct Table<'a> {
     channel: &'a mut Channel,
     is_whole_host: bool,
@@ -171,13 +173,27 @@ impl Table<'_> {
     }
 
     #[inline]
+    fn deal(&mut self, fill: impl FnOnce(&mut [u8])) {
+        self.channel.quick_step(|channel| channel.board(self.is_whole_host).deal(fill));
+    }
+
+    fn skip_collect(&mut self) {
+        self.channel.quick_step(|channel| channel.board(self.is_whole_host).skip_collect());
+    }
+
+    #[inline]
+    fn when(&mut self, mut attempt: impl FnMut(&mut Board) -> bool) -> Result<()> {
+        self.channel.step(|channel| channel.wait_until(|channel| Ok(attempt(channel.board(self.is_whole_host)))))
+    }
+
+    #[inline]
     fn combine(&mut self, part: Range<usize>, mut combine: impl FnMut(&mut [&mut [u8]])) -> Result<()> {
-        self.channel.wait_until(|channel| Ok(channel.board(self.is_whole_host).try_combine(part.clone(), &mut combine)))
+        self.when(|board| board.try_combine(part.clone(), &mut combine))
     }
 
     #[inline]
     fn collect(&mut self, after: Phase, mut read: impl FnMut(Slots)) -> Result<()> {
-        self.channel.wait_until(|channel| Ok(channel.board(self.is_whole_host).try_collect(after, &mut read)))
+        self.when(|board| board.try_collect(after, &mut read))
     }
 }
 
@@ -190,12 +206,13 @@ fn sitting(mover: &mut Mover, group: &Group, turns: impl FnOnce(&mut Table) -> R
         let mut turn = mover.channel.board(false).next_turn().to_ne_bytes();
         let latest = Reducer::new(DType::U64, Op::Max, group.local.len());
         doubling::allreduce(mover, &group.local, &Stamp::BLANK, &mut Slices::one(&mut turn), &latest)?;
-        mover.channel.board(false).regroup(group.seats.iter().copied(), u64::from_ne_bytes(turn));
+        let (seats, turn) = (group.seats.iter().copied(), u64::from_ne_bytes(turn));
+        mover.channel.quick_step(|channel| channel.board(false).regroup(seats, turn));
     }
     let mut table = Table { channel: &mut mover.channel, is_whole_host };
     turns(&mut table)?;
     if !is_whole_host {
-        table.board().deal(|_| ());
+        table.deal(|_| ());
         table.collect(Phase::Dealt, |_| ())?;
     }
     Ok(())

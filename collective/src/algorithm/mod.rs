@@ -15,6 +15,7 @@ mod stamp;
 
 use std::ops::Range;
 
+pub(crate) use cost::MAX_SMALL_BYTES;
 pub(crate) use group::Group;
 pub(crate) use mover::Mover;
 pub(crate) use schedules::Schedules;

@@ -28,12 +28,21 @@ pub(crate) struct Mover {
     partial: usize,
     /// The outgoing and the incoming message of recursive doubling.
     pub(super) messages: [Vec<u8>; 2],
+    /// How much of each has moved, while a swap of them is under way.
+    pub(super) swapped: [usize; 2],
 }
 
 impl Mover {
     pub fn new(channel: Channel) -> Self {
         let segment_bytes = channel.job.config.segment_bytes;
-        Self { channel, segment_bytes, landing: vec![0; segment_bytes], partial: 0, messages: Default::default() }
+        Self {
+            channel,
+            segment_bytes,
+            landing: vec![0; segment_bytes],
+            partial: 0,
+            messages: Default::default(),
+            swapped: [0; 2],
+        }
     }
 
     /// Sends what it can from the start of `range`, and returns how much.

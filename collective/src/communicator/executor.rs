@@ -7,7 +7,8 @@ use std::sync::Arc;
 use tracing::trace_span;
 
 use super::adasum::Adasum;
-use crate::algorithm::{Backend, Group, Mover, Schedules, Stamp, consecutive, piece, piece_count};
+use super::signature::{Kind, Signature, TensorSpec};
+use crate::algorithm::{Backend, Group, MAX_SMALL_BYTES, Mover, Schedules, Stamp, consecutive, piece, piece_count};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpu;
 use crate::membership::{Channel, ChannelId, Job};
@@ -20,6 +21,9 @@ const STAGED_SEGMENTS: usize = 16;
 
 /// The largest broadcast that travels with the stamps.
 const SMALL_BROADCAST_BYTES: usize = 512;
+
+/// The largest batch that can be paused. One that never has to wait runs to its end, which must not take long.
+const PAUSABLE_BYTES: usize = 16 << 20;
 
 pub(crate) struct Executor {
     pub mover: Mover,
@@ -67,6 +71,32 @@ impl Executor {
         !self.schedules.uses_board(group)
     }
 
+    /// Whether a batch of `bytes`, in tensors like `spec`, keeps to the rules of the channel's bookmark. Those that go
+    /// by the board or by recursive doubling do, which are the ones so short that a thread switch would count.
+    pub fn can_pause(&mut self, group: &Group, kind: &Kind, spec: &TensorSpec, bytes: usize) -> bool {
+        let (bytes, small_bytes) = match kind {
+            _ if spec.is_on_device || bytes > PAUSABLE_BYTES => return false,
+            Kind::Allreduce(reduction) if reduction.op != Op::Adasum => (
+                Wire::new(spec.dtype, *reduction, group.len()).travelling_bytes(bytes),
+                STAGED_SEGMENTS * self.mover.segment_bytes,
+            ),
+            Kind::Broadcast { .. } => (bytes, SMALL_BROADCAST_BYTES),
+            _ => return false,
+        };
+        group.len() == 1
+            || self.schedules.uses_board(group)
+            || bytes <= small_bytes && self.schedules.rides_along(&mut self.mover, group, bytes)
+    }
+
+    /// A guess at [`can_pause`](Self::can_pause), for a thread that does not have the executor.
+    pub fn is_likely_to_pause(job: &Job, signature: &Signature) -> bool {
+        let is_one_host = job.roster.hosts.len() == 1 && Channel::shares_memory(job, ChannelId::Data);
+        let bytes: usize = signature.tensors.iter().map(TensorSpec::bytes).sum();
+        matches!(signature.kind, Kind::Allreduce(_) | Kind::Broadcast { .. } | Kind::Barrier)
+            && bytes <= if is_one_host { PAUSABLE_BYTES } else { MAX_SMALL_BYTES }
+            && signature.tensors.iter().all(|tensor| !tensor.is_on_device)
+    }
+
     pub fn barrier(&mut self, group: &Group) -> Result<()> {
         self.compare(group, &mut Slices::default(), &Reducer::new(DType::U8, Op::Max, group.len()))
     }
@@ -100,16 +130,28 @@ impl Executor {
 
     fn staged_allreduce(&mut self, group: &Group, data: &mut Slices, wire: &Wire) -> Result<()> {
         let (all, window_bytes) = (0..data.bytes(), self.staging_len(group, wire) * wire.tensor_bytes());
+        self.with_staging(|this, staging| {
+            for index in 0..all.len().div_ceil(window_bytes).max(1) {
+                let window = piece(&all, window_bytes, index);
+                let staging = room(staging, wire.travelling_bytes(window.len()));
+                this.mover
+                    .channel
+                    .quick_step(|_| trace_span!("pack").in_scope(|| wire.pack(data, window.clone(), staging)));
+                this.reduce(group, &mut Slices::one(staging), &wire.reducer)?;
+                this.mover
+                    .channel
+                    .quick_step(|_| trace_span!("unpack").in_scope(|| wire.unpack(staging, data, window)));
+            }
+            Ok(())
+        })
+    }
+
+    /// The buffer keeps its contents through an error, which may be a pause.
+    fn with_staging(&mut self, work: impl FnOnce(&mut Self, &mut Vec<u8>) -> Result<()>) -> Result<()> {
         let mut staging = std::mem::take(&mut self.staging);
-        for index in 0..all.len().div_ceil(window_bytes).max(1) {
-            let window = piece(&all, window_bytes, index);
-            let staging = room(&mut staging, wire.travelling_bytes(window.len()));
-            trace_span!("pack").in_scope(|| wire.pack(data, window.clone(), staging));
-            self.reduce(group, &mut Slices::one(staging), &wire.reducer)?;
-            trace_span!("unpack").in_scope(|| wire.unpack(staging, data, window));
-        }
+        let outcome = work(self, &mut staging);
         self.staging = staging;
-        Ok(())
+        outcome
     }
 
     pub fn broadcast(&mut self, group: &Group, batch: &mut Batch, root: Rank) -> Result<()> {
@@ -130,11 +172,15 @@ impl Executor {
             return self.run(group, |backend, mover| backend.broadcast(mover, group, data, root));
         }
         // The greatest of the root's bytes and everyone else's zeros.
-        let bytes = &mut [0; SMALL_BROADCAST_BYTES][all.clone()];
-        data.read(if group.me == root { all.clone() } else { 0..0 }, bytes);
-        self.compare(group, &mut Slices::one(bytes), &Reducer::new(DType::U8, Op::Max, group.len()))?;
-        data.write(all, bytes);
-        Ok(())
+        self.with_staging(|this, staging| {
+            let bytes = room(staging, all.len());
+            this.mover
+                .channel
+                .quick_step(|_| if group.me == root { data.read(all.clone(), bytes) } else { bytes.fill(0) });
+            this.compare(group, &mut Slices::one(bytes), &Reducer::new(DType::U8, Op::Max, group.len()))?;
+            data.write(all, bytes);
+            Ok(())
+        })
     }
 
     pub fn reducescatter(&mut self, group: &Group, input: View, reduction: Reduction) -> Result<Tensor> {

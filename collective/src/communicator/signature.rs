@@ -139,8 +139,8 @@ pub(crate) struct TensorSpec {
 }
 
 impl TensorSpec {
-    pub fn len(&self) -> usize {
-        self.shape.iter().product()
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bytes()
     }
 }
 

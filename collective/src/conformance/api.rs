@@ -1,6 +1,8 @@
 //! The two APIs behind one blocking face.
 
-use crate::{Communicator, Place, ProcessSet, Received, Reduction, Result, Tensor};
+use std::time::Duration;
+
+use crate::{Communicator, Pending, Place, ProcessSet, Received, Reduction, Result, Tensor};
 
 pub(super) trait Api {
     fn allreduce(&mut self, tensor: Tensor, reduction: Reduction) -> Result<Tensor>;
@@ -43,33 +45,49 @@ impl Api for Communicator {
     }
 }
 
-impl Api for ProcessSet {
+/// A process set, and the slices in which it waits. Short ones end within a batch, which is then paused.
+pub(super) struct Coordinated {
+    pub set: ProcessSet,
+    pub slice: Option<Duration>,
+}
+
+impl Coordinated {
+    fn wait<T>(&self, pending: Result<Pending<T>>) -> Result<T> {
+        let mut pending = pending?;
+        // The slices grow, so that ranks that share a processor do not keep each other from it.
+        let mut slices = std::iter::successors(self.slice, |slice| Some(*slice + *slice / 4));
+        while slices.next().is_some_and(|slice| !pending.wait_timeout(slice)) {}
+        pending.wait()
+    }
+}
+
+impl Api for Coordinated {
     fn allreduce(&mut self, tensor: Tensor, reduction: Reduction) -> Result<Tensor> {
-        ProcessSet::allreduce(self, "t", tensor, reduction)?.wait()
+        self.wait(self.set.allreduce("t", tensor, reduction))
     }
 
     fn broadcast(&mut self, tensor: Tensor, root: usize) -> Result<Tensor> {
-        ProcessSet::broadcast(self, "t", tensor, self.ranks().nth(root).unwrap())?.wait()
+        self.wait(self.set.broadcast("t", tensor, self.set.ranks().nth(root).unwrap()))
     }
 
     fn allgather(&mut self, tensor: Tensor) -> Result<Received> {
-        ProcessSet::allgather(self, "t", tensor)?.wait()
+        self.wait(self.set.allgather("t", tensor))
     }
 
     fn reducescatter(&mut self, tensor: Tensor, reduction: Reduction) -> Result<Tensor> {
-        ProcessSet::reducescatter(self, "t", tensor, reduction)?.wait()
+        self.wait(self.set.reducescatter("t", tensor, reduction))
     }
 
     fn alltoall(&mut self, tensor: Tensor, splits: Option<&[usize]>) -> Result<Received> {
-        ProcessSet::alltoall(self, "t", tensor, splits)?.wait()
+        self.wait(self.set.alltoall("t", tensor, splits))
     }
 
     fn barrier(&mut self) -> Result<()> {
-        ProcessSet::barrier(self)
+        self.wait(self.set.start_barrier())
     }
 
     fn allreduce_many(&mut self, tensors: Vec<Tensor>, reduction: Reduction) -> Result<Vec<Tensor>> {
-        self.grouped_allreduce("t", tensors, reduction)?.wait()
+        self.wait(self.set.grouped_allreduce("", tensors, reduction))
     }
 }
 

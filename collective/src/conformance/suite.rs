@@ -1,30 +1,37 @@
 //! What one rank does in the conformance suite.
 
-use super::api::{Api, Placed};
+use std::time::Duration;
+
+use super::api::{Api, Coordinated, Placed};
 use super::reference::{assert_reduced, input};
-use crate::{Buffer, Communicator, Compression, Config, DType, Op, Reduction, Tensor, World, bf16, f16};
+use crate::{Buffer, Communicator, Compression, Config, DType, Op, ProcessSet, Reduction, Tensor, World, bf16, f16};
 
 const LENS: [usize; 9] = [0, 1, 2, 7, 31, 127, 257, 1021, 9973];
 const OPS: [Op; 5] = [Op::Sum, Op::Average, Op::Min, Op::Max, Op::Product];
+
+/// Odd ranks wait in slices, so both kinds of wait are checked in one run and against each other.
+fn coordinated(set: &ProcessSet) -> Coordinated {
+    Coordinated { set: set.clone(), slice: set.rank().filter(|rank| rank % 2 == 1).map(|_| Duration::from_micros(10)) }
+}
 
 pub(super) fn run(config: Config, is_on_device: bool) {
     let mut comm = Communicator::new(config.clone()).unwrap();
     let world = World::new(config).unwrap();
     let (rank, size) = (world.rank(), world.size());
     Rank::new(&mut comm, rank, size, is_on_device).check_all();
-    Rank::new(&mut world.all().clone(), rank, size, is_on_device).check_all();
+    Rank::new(&mut coordinated(world.all()), rank, size, is_on_device).check_all();
 
     adasum_beside_joined(&world, is_on_device);
 
     // Two sets that overlap, and that take only a part of some hosts.
     for left_out in [0, size - 1].into_iter().filter(|_| size > 2) {
         let members = (0..size).filter(|&rank| rank != left_out);
-        let (subset, mut set) = (comm.subset(members.clone()).unwrap(), world.process_set(members).unwrap());
+        let (subset, set) = (comm.subset(members.clone()).unwrap(), world.process_set(members).unwrap());
         assert_eq!(subset.as_ref().map(Communicator::rank), set.rank());
         if let Some(mut subset) = subset {
             let rank = subset.rank();
             Rank::new(&mut subset, rank, size - 1, is_on_device).check_lens(&[0, 5, 1021]);
-            Rank::new(&mut set, rank, size - 1, is_on_device).check_lens(&[0, 5, 1021]);
+            Rank::new(&mut coordinated(&set), rank, size - 1, is_on_device).check_lens(&[0, 5, 1021]);
         }
     }
 }
@@ -39,7 +46,8 @@ fn adasum_beside_joined(world: &World, is_on_device: bool) {
         };
         let inputs = [5, 0, 1021].map(|len| (0..world.size()).map(|rank| tensor(rank, len)).collect::<Vec<_>>());
         let own = inputs.iter().map(|all| all[world.rank()].clone()).collect();
-        let results = Placed { api: &mut world.all().clone(), is_on_device }.allreduce_many(own, Op::Adasum.into());
+        let results =
+            Placed { api: &mut coordinated(world.all()), is_on_device }.allreduce_many(own, Op::Adasum.into());
         results.unwrap().iter().zip(&inputs).for_each(|(it, inputs)| assert_reduced(it, 0, inputs, Op::Adasum.into()));
     }
     world.join().unwrap();
@@ -57,9 +65,11 @@ pub(super) fn run_large(config: Config, is_on_device: bool) {
 #[cfg(feature = "mpi")]
 pub(super) fn run_large_on_parts_of_hosts(config: Config) {
     let world = World::new(config).unwrap();
-    let mut set = world.process_set((0..world.size().min(6)).filter(|rank| rank % 3 < 2)).unwrap();
+    let set = world.process_set((0..world.size().min(6)).filter(|rank| rank % 3 < 2)).unwrap();
     if let (Some(rank), size) = (set.rank(), set.size()) {
-        (0..3).for_each(|_| Rank::new(&mut set, rank, size, false).allreduce(DType::F32, 2_500_009, Op::Sum.into()));
+        (0..3).for_each(|_| {
+            Rank::new(&mut coordinated(&set), rank, size, false).allreduce(DType::F32, 2_500_009, Op::Sum.into())
+        });
     }
     world.barrier().unwrap();
 }
@@ -67,7 +77,7 @@ pub(super) fn run_large_on_parts_of_hosts(config: Config) {
 /// The last rank joins before it has touched its GPU, and the others' results are as if it were not there.
 #[cfg(feature = "cuda")]
 pub(super) fn run_beside_joined_on_device(world: &World) {
-    let (rank, working, mut all) = (world.rank(), world.size() - 1, world.all().clone());
+    let (rank, working, mut all) = (world.rank(), world.size() - 1, coordinated(world.all()));
     let cases = [DType::F32, DType::BF16, DType::I16, DType::U8, DType::Bool]
         .into_iter()
         .flat_map(|dtype| OPS.map(|op| (dtype, op)));

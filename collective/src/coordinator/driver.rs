@@ -2,6 +2,7 @@
 //!
 //! A caller that has to wait anyway steps it itself, which saves two thread switches for each operation. The
 //! background thread takes over whenever no caller has done so for a moment, and hands back when one wants to.
+//! A caller with a deadline does the same, but leaves to that thread any batch that could not be paused.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use rustc_hash::FxHashMap;
 use super::engine::{Engine, Step, Submission};
 use super::message::{Key, Request};
 use super::operation::{Contents, Operation};
+use crate::communicator::Executor;
 use crate::error::{Error, Result};
 use crate::membership::{Job, Nudge};
 use crate::os;
@@ -108,8 +110,7 @@ impl Driver {
         Ok(operation)
     }
 
-    /// Waits until `operation` is done, or until `deadline`. With a deadline this thread does not step the engine,
-    /// since a batch cannot be put down halfway.
+    /// Waits until `operation` is done, or until `deadline`.
     pub fn wait(&self, operation: &Operation, deadline: Option<Instant>) {
         if operation.is_done() {
             return;
@@ -117,27 +118,30 @@ impl Driver {
         let (shared, _span) = (&self.shared, tracing::debug_span!("wait", operation = %operation.request).entered());
         shared.waiters.fetch_add(1, Relaxed);
         let mut state = shared.state.lock();
+        let mut wants_engine =
+            deadline.is_none() || Executor::is_likely_to_pause(self.job(), &operation.request.signature);
         while !operation.is_done() {
-            if let Some(deadline) = deadline {
+            let is_late = is_past(deadline);
+            if is_late || !wants_engine {
                 shared.was_polled.store(true, Relaxed);
                 state.is_urgent = true;
                 shared.for_background.notify_one();
-                if Instant::now() >= deadline || shared.for_callers.wait_until(&mut state, deadline).timed_out() {
-                    break;
-                }
             } else if state.engine.is_some() {
                 state.handovers += 1;
-                shared.drive(&mut state, || operation.is_done());
+                wants_engine = shared.drive(&mut state, deadline, || operation.is_done());
                 state.handovers += 1;
                 if state.background_is_parked || state.is_urgent || state.ended.is_some() {
                     shared.for_background.notify_one();
                 }
-            } else {
-                if state.background_has_engine {
-                    shared.caller_wants_engine.store(true, Relaxed);
-                    shared.nudge.raise();
-                }
-                shared.for_callers.wait(&mut state);
+                continue;
+            } else if state.background_has_engine {
+                shared.caller_wants_engine.store(true, Relaxed);
+                shared.nudge.raise();
+            }
+            match deadline {
+                _ if is_late => break,
+                Some(deadline) => _ = shared.for_callers.wait_until(&mut state, deadline),
+                None => shared.for_callers.wait(&mut state),
             }
         }
         shared.waiters.fetch_sub(1, Relaxed);
@@ -174,7 +178,7 @@ impl Shared {
             let is_quiet = std::mem::replace(&mut seen, state.handovers) == state.handovers;
             if state.engine.is_some() && (is_quiet || state.is_urgent || state.is_leaving) {
                 (state.background_has_engine, state.is_urgent) = (true, false);
-                self.drive(&mut state, || self.caller_wants_engine.load(Relaxed));
+                self.drive(&mut state, None, || self.caller_wants_engine.load(Relaxed));
                 state.background_has_engine = false;
                 self.caller_wants_engine.store(false, Relaxed);
                 state.is_urgent = false;
@@ -190,14 +194,17 @@ impl Shared {
         }
     }
 
-    /// Takes the engine, which must be free, steps it with `state` unlocked until `should_stop`, and puts it back.
-    fn drive(&self, state: &mut MutexGuard<State>, should_stop: impl Fn() -> bool) {
-        let Some(mut engine) = state.engine.take() else { return };
-        let outcome =
-            MutexGuard::unlocked(state, || catch_unwind(AssertUnwindSafe(|| self.step(&mut engine, should_stop))));
+    /// Takes the engine, which must be free, steps it with `state` unlocked until `should_stop` or `deadline`, and puts
+    /// it back. Returns false if the next batch is not for a thread with a deadline.
+    fn drive(&self, state: &mut MutexGuard<State>, deadline: Option<Instant>, should_stop: impl Fn() -> bool) -> bool {
+        let Some(mut engine) = state.engine.take() else { return true };
+        let outcome = MutexGuard::unlocked(state, || {
+            catch_unwind(AssertUnwindSafe(|| self.step(&mut engine, deadline, should_stop)))
+        });
         engine.pause();
         // An engine that has ended is kept too: its links must stay open until the other ranks have heard why.
         state.engine = Some(engine);
+        let has_declined = matches!(outcome, Ok(Ok(Step::Declined)));
         let ended = match outcome {
             Ok(Ok(Step::Left)) => Some(Error::misuse("this rank has left the job")),
             Ok(Ok(_)) => None,
@@ -209,10 +216,11 @@ impl Shared {
             state.ended = Some(error);
         }
         self.for_callers.notify_all();
+        !has_declined
     }
 
-    fn step(&self, engine: &mut Engine, should_stop: impl Fn() -> bool) -> Result<Step> {
-        while !should_stop() {
+    fn step(&self, engine: &mut Engine, deadline: Option<Instant>, should_stop: impl Fn() -> bool) -> Result<Step> {
+        while !should_stop() && !is_past(deadline) {
             if self.nudge.take() {
                 let mut state = self.state.lock();
                 state.queue.drain(..).for_each(|submission| engine.submit(submission));
@@ -221,10 +229,10 @@ impl Shared {
                 }
                 continue;
             }
-            match engine.step()? {
+            match engine.step(deadline)? {
                 Step::Idle => {
                     let is_blocked = || self.was_polled.swap(false, Relaxed) || self.waiters.load(Relaxed) > 0;
-                    engine.idle(&self.nudge, is_blocked)?;
+                    engine.idle(&self.nudge, deadline, is_blocked)?;
                 }
                 Step::Moved => {}
                 Step::Finished => {
@@ -232,11 +240,15 @@ impl Shared {
                     drop(self.state.lock());
                     self.for_callers.notify_all();
                 }
-                Step::Left => return Ok(Step::Left),
+                last @ (Step::Declined | Step::Left) => return Ok(last),
             }
         }
         Ok(Step::Moved)
     }
+}
+
+fn is_past(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| Instant::now() >= deadline)
 }
 
 impl Finish for Driver {

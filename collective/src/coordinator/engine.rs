@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use tracing::{Span, debug_span};
 
 use super::codec::{Decoder, Encoder};
-use super::fusion::{self, Batch};
+use super::fusion::{self, Batch, Item};
 use super::negotiation::{Event, Negotiation, Task};
 use super::operation::{Contents, Operation};
 use crate::algorithm::Group;
@@ -46,6 +46,8 @@ pub(super) enum Step {
     Moved,
     /// Operations may have finished.
     Finished,
+    /// The next batch could not be paused at the deadline, and so was not begun.
+    Declined,
     Left,
 }
 
@@ -88,11 +90,15 @@ impl Engine {
         self.negotiation.leave();
     }
 
-    /// Does one piece of work, of which a batch is the longest.
-    pub fn step(&mut self) -> Result<Step> {
+    /// Does one piece of work, of which a batch is the longest. At `deadline` it leaves the rest to the next step.
+    pub fn step(&mut self, deadline: Option<Instant>) -> Result<Step> {
         self.blocked.take_if(|_| !self.negotiation.is_blocked());
         if let Some(batch) = self.run.batches.pop_front() {
-            return self.run_batch(&batch).map(|()| Step::Finished);
+            let step = self.run_batch(&batch, deadline)?;
+            if !matches!(step, Step::Finished) {
+                self.run.batches.push_front(batch);
+            }
+            return Ok(step);
         }
         let Some(event) = self.negotiation.events.pop_front() else {
             let has_moved = self.negotiate()? || !self.negotiation.events.is_empty();
@@ -100,8 +106,10 @@ impl Engine {
         };
         match event {
             Event::Run(tasks) => {
-                self.deliver_orders()?;
-                self.plan(tasks);
+                match self.deliver_orders(deadline)? {
+                    true => self.plan(tasks),
+                    false => self.negotiation.events.push_front(Event::Run(tasks)),
+                }
                 return Ok(Step::Moved);
             }
             Event::Failed((operation, _), error) => operation.fail(&error),
@@ -110,16 +118,16 @@ impl Engine {
                 operation.finish();
             }
             Event::Warning(warning) => self.control.job.warn(warning),
-            Event::Left => return self.deliver_orders().map(|()| Step::Left),
+            Event::Left => return self.deliver_orders(None).map(|_| Step::Left),
         }
         Ok(Step::Finished)
     }
 
     /// Waits a little for news, or serves a timer. `is_blocked` tells whether a caller has been waiting since it was
     /// last asked.
-    pub fn idle(&mut self, nudge: &Nudge, is_blocked: impl FnOnce() -> bool) -> Result<()> {
+    pub fn idle(&mut self, nudge: &Nudge, deadline: Option<Instant>, is_blocked: impl FnOnce() -> bool) -> Result<()> {
         let tick = self.negotiation.next_tick();
-        self.control.idle(Some(nudge), tick.into_iter().chain(self.leave_by).min())?;
+        self.control.idle(Some(nudge), tick.into_iter().chain(self.leave_by).chain(deadline).min())?;
         if self.control.is_spinning() {
             return Ok(());
         }
@@ -189,13 +197,16 @@ impl Engine {
     }
 
     /// The ranks below must have an order before this one blocks in running it. They can be busy only with earlier
-    /// orders, which this rank has done its part of.
-    fn deliver_orders(&mut self) -> Result<()> {
+    /// orders, which this rank has done its part of. Tells whether they had it by `deadline`.
+    fn deliver_orders(&mut self, deadline: Option<Instant>) -> Result<bool> {
         while !self.send() {
-            self.control.idle(None, None)?;
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(false);
+            }
+            self.control.idle(None, deadline)?;
         }
         self.control.progress();
-        Ok(())
+        Ok(true)
     }
 
     fn plan(&mut self, tasks: Vec<Task<Submission>>) {
@@ -228,12 +239,20 @@ impl Engine {
         self.groups.entry(ranks.clone()).or_insert(Arc::new(self.executor.group(ranks))).clone()
     }
 
-    fn run_batch(&mut self, batch: &Batch) -> Result<()> {
+    fn run_batch(&mut self, batch: &Batch, deadline: Option<Instant>) -> Result<Step> {
         let request = self.run.tasks[batch[0].0].0.request.clone();
         if !request.signature.tensors.is_empty() {
-            let _span = debug_span!("transfer", first = %request, tensors = batch.len()).entered();
             let group = self.group(&request.key.ranks);
+            let spec = |&(index, tensor): &Item| &self.run.tasks[index].0.request.signature.tensors[tensor];
+            let bytes = || batch.iter().map(|item| spec(item).bytes()).sum();
+            if deadline.is_some() && !self.executor.can_pause(&group, &request.signature.kind, spec(&batch[0]), bytes())
+            {
+                return Ok(Step::Declined);
+            }
+            let _span = debug_span!("transfer", first = %request, tensors = batch.len()).entered();
+            self.executor.mover.channel.bookmark.open(deadline);
             match transfer(&mut self.executor, &group, &self.run.tasks, batch) {
+                Err(_) if self.executor.mover.channel.bookmark.is_paused() => return Ok(Step::Moved),
                 // All ranks have found that one of them lacks a GPU or NCCL. The operation's other batches still run.
                 Err(error) if error.kind() == ErrorKind::Unsupported => {
                     let operations = batch.iter().flat_map(|&(index, _)| &self.run.tasks[index].0.own);
@@ -249,7 +268,7 @@ impl Engine {
             *items -= 1;
             task.own.take_if(|_| *items == 0).inspect(|operation| operation.finish());
         }
-        Ok(())
+        Ok(Step::Finished)
     }
 }
 
@@ -293,9 +312,7 @@ fn transfer(
     let mut data = tensor::Batch::new(signature.tensors[first].is_on_device);
     for ((task, items), contents) in by_task().zip(&mut locked) {
         let Some(contents) = contents else {
-            items
-                .iter()
-                .for_each(|&(_, tensor)| data.push_gap(task.request.signature.tensors[tensor].len() * dtype.bytes()));
+            items.iter().for_each(|&(_, tensor)| data.push_gap(task.request.signature.tensors[tensor].bytes()));
             continue;
         };
         let mut wanted = items.iter().map(|&(_, tensor)| tensor).peekable();

@@ -31,7 +31,7 @@ pub(crate) fn plan<'a>(
             continue;
         }
         for (tensor, spec) in signature.tensors.iter().enumerate() {
-            let bytes = spec.len() * spec.dtype.bytes();
+            let bytes = spec.bytes();
             let (batch, room) = open
                 .entry((&request.key.ranks, &signature.kind, spec.dtype, spec.is_on_device, beside_joined))
                 .or_insert((0, 0));

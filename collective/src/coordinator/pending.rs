@@ -43,6 +43,9 @@ impl<T> Pending<T> {
     }
 
     /// Like [`poll`](Self::poll), but first waits up to `timeout` for the operation to be done.
+    ///
+    /// It returns on time whatever the other ranks do, and the operation goes on. So a program that must answer signals
+    /// can wait in slices.
     pub fn wait_timeout(&mut self, timeout: Duration) -> bool {
         self.handle.job().is_inherited() || self.wait_until(Instant::now().checked_add(timeout))
     }

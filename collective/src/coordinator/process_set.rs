@@ -156,7 +156,12 @@ impl ProcessSet {
 
     /// Returns once all members have called it. It does not wait for operations that only some have submitted.
     pub fn barrier(&self) -> Result<()> {
-        self.start(Label::Barrier, Signature::new(Kind::Barrier), Contents::default(), drop)?.wait()
+        self.start_barrier()?.wait()
+    }
+
+    /// [`barrier`](Self::barrier) without the wait. A rank may have one in flight in each set.
+    pub fn start_barrier(&self) -> Result<Pending<()>> {
+        self.start(Label::Barrier, Signature::new(Kind::Barrier), Contents::default(), drop)
     }
 
     fn submit<B: Owned, T>(

@@ -105,6 +105,11 @@ impl World {
         self.all.barrier()
     }
 
+    /// [`ProcessSet::start_barrier`] on all ranks.
+    pub fn start_barrier(&self) -> Result<Pending<()>> {
+        self.all.start_barrier()
+    }
+
     /// [`ProcessSet::scope`] on all ranks.
     pub fn scope<'env, T>(&self, submit: impl FnOnce(&Scope<'env>) -> Result<T>) -> Result<T> {
         self.all.scope(submit)
@@ -115,8 +120,13 @@ impl World {
     /// Meanwhile this rank takes part in the others' allreduces with a value that changes nothing (an average still
     /// divides by all ranks), and passes their barriers. Their other collectives fail.
     pub fn join(&self) -> Result<usize> {
+        self.start_join()?.wait()
+    }
+
+    /// [`join`](Self::join) without the wait. Until it is done, this rank's new operations fail.
+    pub fn start_join(&self) -> Result<Pending<usize>> {
         let last = |contents: Contents| contents.last_joined.expect("a join that succeeds has a last rank").index();
-        self.all.start(Label::Join, Signature::new(Kind::Barrier), Contents::default(), last)?.wait()
+        self.all.start(Label::Join, Signature::new(Kind::Barrier), Contents::default(), last)
     }
 }
 

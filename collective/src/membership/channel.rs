@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use super::activity::{Activity, Blocked};
+use super::bookmark::Bookmark;
 use super::job::{ChannelId, Job, Purpose};
 use crate::config::TransportKind;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::os::{self, Event, readable};
 use crate::rank::Rank;
 use crate::transport::Transport;
@@ -75,6 +76,7 @@ pub(crate) struct Channel {
     may_spin: bool,
     no_yield_until: Option<Instant>,
     wait: Wait,
+    pub bookmark: Bookmark,
     /// The number of the in-order call under way, from 1. It stays 0 if the ranks leave by agreement instead.
     pub call: u64,
     /// What this channel is being used for, in reports.
@@ -94,6 +96,7 @@ impl Channel {
             may_spin: !roster.is_crowded(job.rank),
             no_yield_until: None,
             wait: Wait::default(),
+            bookmark: Bookmark::default(),
             call: 0,
             task: "a World's operation",
         };
@@ -212,6 +215,25 @@ impl Channel {
         remote.flush().or_could_not("send").map_err(|error| self.job.fail_here(error))
     }
 
+    /// Does `work`, unless the collective was paused after it had done so. Steps do not nest. See [`Bookmark`].
+    #[inline]
+    pub fn step(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.bookmark.reach() {
+            work(self)?;
+            self.bookmark.finish_step();
+        }
+        Ok(())
+    }
+
+    /// A [`step`](Self::step) that never waits.
+    #[inline]
+    pub fn quick_step(&mut self, work: impl FnOnce(&mut Self)) {
+        if self.bookmark.reach() {
+            work(self);
+            self.bookmark.finish_step();
+        }
+    }
+
     /// Calls `attempt` until it returns true. It must try everything that it waits for each time.
     #[inline]
     pub fn wait_until(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
@@ -258,6 +280,10 @@ impl Channel {
     fn idle_by_the_clock(&mut self, nudge: Option<&Nudge>, deadline: Option<Instant>) -> Result<()> {
         self.job.check()?;
         let now = Instant::now();
+        if self.bookmark.pause_at.is_some_and(|pause_at| now >= pause_at) {
+            self.bookmark.is_paused = true;
+            return Err(Error::new(ErrorKind::Stalled, "the collective was paused"));
+        }
         let waited = now - *self.wait.since.get_or_insert(now);
         if self.may_spin && waited < SPIN {
             self.wait.spins = 0;
@@ -275,6 +301,7 @@ impl Channel {
         } else {
             self.job.check_call(self.call)?;
             self.report(waited);
+            let deadline = deadline.into_iter().chain(self.bookmark.pause_at).min();
             self.sleep(waited, nudge, deadline.map(|deadline| deadline.saturating_duration_since(now)));
             self.disarm();
         }

@@ -1,6 +1,7 @@
 //! Who is in the job: how its ranks find each other, where they are, and whether they are still alive.
 
 mod activity;
+mod bookmark;
 mod channel;
 mod health;
 mod host_memory;

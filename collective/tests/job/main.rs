@@ -12,6 +12,7 @@ mod processes;
 mod startup;
 mod threads;
 mod unnamed;
+mod waiting;
 
 use std::fmt::Debug;
 

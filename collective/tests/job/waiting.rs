@@ -1,0 +1,102 @@
+//! Waits with a timeout do the work themselves, and still end on time.
+
+use std::sync::{Arc, Barrier, Mutex};
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
+
+use sirtaki::*;
+
+use crate::{assert_fails, threads, with_worlds};
+
+const SLICE: Duration = Duration::from_millis(20);
+
+/// Calls `on_run` whenever its batch is begun or taken up again.
+struct Watched<F> {
+    values: Vec<f32>,
+    is_submitted: bool,
+    on_run: F,
+}
+
+fn watched<F: FnMut()>(values: Vec<f32>, on_run: F) -> Watched<F> {
+    Watched { values, is_submitted: false, on_run }
+}
+
+impl<F: FnMut()> Buffer for Watched<F> {
+    fn view(&self) -> Result<View<'_>> {
+        self.values.view()
+    }
+
+    fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        if std::mem::replace(&mut self.is_submitted, true) {
+            (self.on_run)();
+        }
+        self.values.view_mut()
+    }
+}
+
+#[track_caller]
+fn assert_times_out<T>(pending: &mut Pending<T>) {
+    let start = Instant::now();
+    assert!(!pending.wait_timeout(SLICE));
+    assert!((SLICE..Duration::from_secs(2)).contains(&start.elapsed()), "{:?}", start.elapsed());
+}
+
+#[test]
+fn a_small_allreduce_runs_on_the_thread_that_waits_for_it() {
+    with_worlds(3, |world| {
+        let runners = Arc::new(Mutex::new(Vec::<ThreadId>::new()));
+        for _ in 0..200 {
+            let runners = runners.clone();
+            let buffer = watched(vec![1.0; 4], move || runners.lock().unwrap().push(std::thread::current().id()));
+            let mut pending = world.allreduce("a", buffer, Op::Sum).unwrap();
+            assert!(pending.wait_timeout(threads::DEADLINE));
+            assert_eq!(pending.wait().unwrap().values, [3.0; 4]);
+        }
+        // The background thread steps in whenever this one is kept from its processor between two calls.
+        let own = runners.lock().unwrap().iter().filter(|&&id| id == std::thread::current().id()).count();
+        assert!(own > 100, "{own} of 200");
+    });
+}
+
+/// The last rank freezes after it has been ordered to run the batch, so the others are inside it.
+#[test]
+fn a_wait_ends_on_time_inside_a_batch_and_the_batch_goes_on() {
+    let cases = [(4, Op::Sum.into()), (300_000, Op::Sum.into()), (300_000, Op::Sum.prescale(2.0).postscale(0.5))];
+    for (per_host, (len, reduction)) in [3, 2].into_iter().flat_map(|per_host| cases.map(|case| (per_host, case))) {
+        let meeting = Arc::new(Barrier::new(3));
+        threads::run(3, Config::default(), move |rank, mut config| {
+            config.host_id = Some((rank / per_host).to_string());
+            let (world, frozen) = (World::new(config).unwrap(), meeting.clone());
+            let freeze = move || (0..2).filter(|_| rank == 2).for_each(|_| _ = frozen.wait());
+            let values = |factor: usize| (0..len).map(|at| (at * factor) as f32).collect::<Vec<_>>();
+            world.barrier().unwrap();
+            let mut pending = world.allreduce("a", watched(values(rank + 1), freeze), reduction).unwrap();
+            if rank != 2 {
+                for _ in 0..2 {
+                    (0..3).for_each(|_| assert_times_out(&mut pending));
+                    meeting.wait();
+                }
+            }
+            assert!(pending.wait().unwrap().values == values(6));
+        });
+    }
+}
+
+#[test]
+fn a_barrier_and_a_join_can_be_given_up_and_taken_up_again() {
+    static GAVE_UP: Barrier = Barrier::new(3);
+    fn late_on_rank_0<T>(world: &World, start: impl Fn() -> Result<Pending<T>>) -> T {
+        let mut early = (world.rank() != 0).then(|| start().unwrap());
+        if let Some(pending) = &mut early {
+            assert_times_out(pending);
+            assert_fails(start().map(drop), ErrorKind::Misuse, "already has it in flight");
+        }
+        GAVE_UP.wait();
+        early.unwrap_or_else(|| start().unwrap()).wait().unwrap()
+    }
+    with_worlds(3, |world| {
+        late_on_rank_0(&world, || world.start_barrier());
+        let last = late_on_rank_0(&world, || world.start_join()) as u8;
+        assert_eq!(world.allgather("last", [last]).unwrap().wait().unwrap().tensor.into_vec(), Ok(vec![last; 3]));
+    });
+}
