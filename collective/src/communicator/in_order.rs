@@ -44,7 +44,7 @@ impl Communicator {
 
     /// Like [`from_env`](Self::from_env), with these settings.
     pub fn new(config: Config) -> Result<Self> {
-        Self::open(&Job::join(config)?)
+        Self::open(&Job::join(config, &mut || false)?)
     }
 
     fn open(job: &Arc<Job>) -> Result<Self> {

@@ -20,6 +20,8 @@ pub(crate) enum Label {
     Numbered(u64),
     Barrier,
     Join,
+    /// The exchange by which a set's members form a job of their own.
+    Subset,
 }
 
 /// What makes operations on different ranks the same one.
@@ -58,6 +60,7 @@ impl Label {
             Self::Numbered(number) => format!("unnamed {kind} #{number}"),
             Self::Barrier => "barrier".into(),
             Self::Join => "join".into(),
+            Self::Subset => "subset".into(),
         }
     }
 }

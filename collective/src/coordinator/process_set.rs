@@ -164,6 +164,14 @@ impl ProcessSet {
         self.start(Label::Barrier, Signature::new(Kind::Barrier), Contents::default(), drop)
     }
 
+    /// Every member's message, once all have one.
+    pub(super) fn exchange(&self, label: Label, own: Vec<u8>) -> Result<Received> {
+        let (mut contents, mut signature) = (Contents::default(), Signature::new(Kind::Allgather));
+        contents.buffers.push(Box::new(own));
+        self.describe(&mut contents, &mut signature, None)?;
+        self.start(label, signature, contents, |contents| only(contents.results))?.wait()
+    }
+
     fn submit<B: Owned, T>(
         &self,
         name: &str,

@@ -1,12 +1,14 @@
 //! The whole job, as a program that uses the coordinator sees it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::driver::Driver;
 use super::message::Label;
 use super::operation::Contents;
 use super::process_set::Handle;
 use super::{Pending, ProcessSet, Scope};
+use crate::algorithm::consecutive;
 use crate::communicator::signature::{self, Kind, Signature};
 use crate::config::Config;
 use crate::error::Result;
@@ -40,7 +42,17 @@ macro_rules! on_all_ranks {
 impl World {
     /// Like [`init`](crate::init), with these settings.
     pub fn new(config: Config) -> Result<Self> {
-        let job = Job::join(config)?;
+        Self::new_interruptible(config, || false)
+    }
+
+    /// Like [`new`](Self::new), but asks `should_give_up` at least every 100 ms while it waits for the other ranks, and
+    /// fails with [`Startup`](crate::ErrorKind::Startup) once that says yes. The ranks that are already waiting then
+    /// fail too. MPI's own start cannot be interrupted.
+    pub fn new_interruptible(config: Config, mut should_give_up: impl FnMut() -> bool) -> Result<Self> {
+        Self::open(Job::join(config, &mut should_give_up)?)
+    }
+
+    fn open(job: Arc<Job>) -> Result<Self> {
         let topology = job.roster.topology(job.rank);
         Ok(Self {
             all: ProcessSet { handle: Handle(Driver::start(job)?), ranks: RankSet::all(topology.size) },
@@ -73,9 +85,15 @@ impl World {
         self.topology
     }
 
-    /// A number that is the same on all ranks, and greater than that of any earlier `World` of theirs.
+    /// A number that is the same on all ranks, and greater than that of any earlier `World` of theirs. A
+    /// [`subset`](Self::subset) has its parent's.
     pub fn generation(&self) -> u64 {
         self.all.handle.job().roster.generation
+    }
+
+    /// Whether data between hosts goes through MPI. That takes the `mpi` feature, mpirun, and more than one rank.
+    pub fn uses_mpi(&self) -> bool {
+        self.all.handle.job().uses_mpi()
     }
 
     /// The set of all ranks.
@@ -86,6 +104,21 @@ impl World {
     /// The set of these ranks. This involves no other rank: sets with the same members are the same set.
     pub fn process_set(&self, ranks: impl IntoIterator<Item = usize>) -> Result<ProcessSet> {
         Ok(ProcessSet { ranks: signature::rank_set(ranks, self.size())?, handle: self.all.handle.clone() })
+    }
+
+    /// Makes a `World` of `ranks` alone, numbered from 0 in ascending order. It returns once all of them have called it.
+    /// Any other rank gets `None` at once, and need not call it at all.
+    ///
+    /// The new `World` has its own links and may outlive this one. Its errors name ranks by their numbers in the whole
+    /// job.
+    pub fn subset(&self, ranks: impl IntoIterator<Item = usize>) -> Result<Option<Self>> {
+        let (set, job) = (self.process_set(ranks)?, self.all.handle.job());
+        let Some(index) = set.rank() else { return Ok(None) };
+        let (application, entry) = job.apply_for_subset()?;
+        let Received { tensor, splits } = set.exchange(Label::Subset, entry)?;
+        let all = tensor.as_slice::<u8>()?;
+        let entries: Vec<_> = consecutive(splits).into_iter().map(|place| &all[place]).collect();
+        Self::open(job.subset(application, &entries, index)?).map(Some)
     }
 
     on_all_ranks! {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::activity::{Activity, Blocked};
 use super::health::{Goodbye, lost};
 use super::launch::Launch;
-use super::meeting::{Admission, Route, listen_at, meet};
+use super::meeting::{Admission, Interrupt, Route, listen_at, meet};
 use super::monitor::Monitor;
 use super::roster::{Member, Roster};
 use crate::config::{Algorithm, Config, Token, TransportKind, Vars};
@@ -99,6 +99,14 @@ impl State {
             return Err(Error::misuse("a forked child cannot take part in its parent's job"));
         }
         self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Whether data goes through MPI wherever shared memory does not carry it.
+    pub fn uses_mpi(&self) -> bool {
+        let Config { transport, algorithm, .. } = self.config;
+        self.mpi.is_some()
+            && (matches!(transport, TransportKind::Auto | TransportKind::Mpi)
+                || algorithm == Algorithm::Mpi && self.is_whole)
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -193,9 +201,10 @@ impl Deref for Job {
 }
 
 impl Job {
-    /// Meets the other ranks that the launcher started.
-    pub fn join(config: Config) -> Result<Arc<Self>> {
+    /// Meets the other ranks that the launcher started, unless `should_give_up` says otherwise while it waits.
+    pub fn join(config: Config, should_give_up: &mut dyn FnMut() -> bool) -> Result<Arc<Self>> {
         config.validate()?;
+        let interrupt = &mut Interrupt::new(should_give_up);
         let launch = Launch::detect(&config, &Vars::of_process())?;
         let _span = tracing::info_span!("start", launcher = launch.launcher, rank = launch.rank().0).entered();
         let member = Member::this_process(launch.rank(), &config)?;
@@ -217,12 +226,12 @@ impl Job {
                 return Err(lacks_mpi("the program started MPI without MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE"));
             }
             let member = Member { mpi: comm.allows_threads.then(|| comm.fresh_endpoint()), ..member };
-            let admission = meet(&route, &member, launch.size, &config, deadline)?;
+            let admission = meet(&route, &member, launch.size, &config, deadline, interrupt)?;
             let mpi = admission.roster.members.iter().all(|member| member.mpi.is_some()).then(|| Arc::new(comm));
             return Self::start(admission, launch.rank(), config, mpi, true);
         }
         let (route, _service) = Route::plan(&launch, &config)?;
-        let admission = meet(&route, &member, launch.size, &config, deadline)?;
+        let admission = meet(&route, &member, launch.size, &config, deadline, interrupt)?;
         Self::start(admission, launch.rank(), config, None, true)
     }
 

@@ -23,6 +23,32 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long past its deadline a rank waits for the service to say who is missing.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// The longest that a rank waits without asking its program whether to give up.
+const SLICE: Duration = Duration::from_millis(100);
+
+/// A program's say in whether its rank goes on waiting for the others.
+pub(super) struct Interrupt<'a> {
+    ask: &'a mut dyn FnMut() -> bool,
+    is_raised: bool,
+}
+
+impl<'a> Interrupt<'a> {
+    pub fn new(ask: &'a mut dyn FnMut() -> bool) -> Self {
+        Self { ask, is_raised: false }
+    }
+
+    /// The program need say yes only once.
+    fn is_raised(&mut self) -> bool {
+        self.is_raised = self.is_raised || (self.ask)();
+        self.is_raised
+    }
+
+    /// How long the next sleep may be.
+    fn slice(&mut self, deadline: Instant) -> io::Result<Duration> {
+        if self.is_raised() { Err(ErrorKind::Interrupted.into()) } else { Ok(time_left(deadline)?.min(SLICE)) }
+    }
+}
+
 /// How to get to the service.
 pub(super) enum Route {
     /// `may_be_remote` is false if the address shows that every rank is on this machine.
@@ -115,10 +141,11 @@ pub(super) fn meet(
     size: usize,
     config: &Config,
     deadline: Instant,
+    interrupt: &mut Interrupt,
 ) -> Result<Admission> {
     let mut pause = Duration::from_millis(1);
     loop {
-        let cause = match attempt(route, member, size, config, deadline) {
+        let cause = match attempt(route, member, size, config, deadline, interrupt) {
             Ok(outcome) => return outcome,
             Err(cause) => cause,
         };
@@ -129,7 +156,9 @@ pub(super) fn meet(
             }
             Route::Invitation(_) => ("rank 0 on this host".to_owned(), false),
         };
-        if is_final {
+        if interrupt.is_raised() {
+            return Err(Error::startup(format!("{} gave up waiting for the other ranks", member.describe())));
+        } else if is_final {
             return Err(Error::startup(format!("{} could not join {place}: {cause}", member.describe())));
         } else if Instant::now() >= deadline {
             return Err(Error::startup(format!(
@@ -139,7 +168,7 @@ pub(super) fn meet(
             )));
         }
         std::thread::sleep(pause);
-        pause = (2 * pause).min(Duration::from_millis(200));
+        pause = (2 * pause).min(SLICE);
     }
 }
 
@@ -150,6 +179,7 @@ fn attempt(
     size: usize,
     config: &Config,
     deadline: Instant,
+    interrupt: &mut Interrupt,
 ) -> io::Result<Result<Admission>> {
     let (addresses, token, may_be_remote) = match route {
         Route::Address { address, token, may_be_remote } => {
@@ -160,13 +190,14 @@ fn attempt(
             if !socket.peer_is_same_user() {
                 return Err(io::Error::other("another user holds the job's meeting place"));
             }
-            let Invitation { address, token } = receive(&mut Framed::new(socket), deadline)?;
+            let Invitation { address, token } = receive(&mut Framed::new(socket), deadline, interrupt)?;
             (vec![address], Token::new(token), false)
         }
     };
     let mut socket = Err(ErrorKind::NotFound.into());
     for address in addresses {
-        socket = socket.or_else(|_: io::Error| dial(address, &token, deadline.min(Instant::now() + DIAL_TIMEOUT)));
+        socket = socket
+            .or_else(|_: io::Error| dial(address, &token, deadline.min(Instant::now() + DIAL_TIMEOUT), interrupt));
     }
     let mut link = Framed::new(socket?);
 
@@ -188,27 +219,27 @@ fn attempt(
         patience: deadline.saturating_duration_since(Instant::now()),
         member: Member { address: listener.address()?, ..member.clone() },
     });
-    let reply: Result<Welcome> = receive(&mut link, deadline + GRACE)?;
+    let reply: Result<Welcome> = receive(&mut link, deadline + GRACE, interrupt)?;
     Ok(reply.map(|Welcome { id, generation, members }| {
         NEXT_GENERATION.fetch_max(generation + 1, Relaxed);
         Admission { roster: Roster::new(id, generation, members), token, listener: Some(listener) }
     }))
 }
 
-fn dial(address: SocketAddr, token: &Token, deadline: Instant) -> io::Result<Socket> {
+fn dial(address: SocketAddr, token: &Token, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {
     let mut dial = Dial::start(address.into(), &Pass::for_rendezvous(token), 0)?;
     while !dial.advance()? {
-        os::poll(&mut [readable(&dial)], Some(time_left(deadline)?));
+        os::poll(&mut [readable(&dial)], Some(interrupt.slice(deadline)?));
     }
     Ok(dial.into_socket())
 }
 
-fn receive<T: DeserializeOwned>(link: &mut Framed, deadline: Instant) -> io::Result<T> {
+fn receive<T: DeserializeOwned>(link: &mut Framed, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<T> {
     loop {
         if let Some(message) = link.recv()? {
             return Ok(message);
         }
-        os::poll(&mut [link.waker()], Some(time_left(deadline)?));
+        os::poll(&mut [link.waker()], Some(interrupt.slice(deadline)?));
     }
 }
 

@@ -177,6 +177,23 @@ fn a_call_that_needs_a_finished_rank_fails_and_a_subset_without_it_goes_on() {
 }
 
 #[test]
+fn subsets_of_a_world_are_jobs_of_their_own() {
+    with_worlds(6, |world| {
+        let (rank, members): (_, &[usize]) = match world.rank() {
+            0 => return assert!(world.subset([1, 2]).unwrap().is_none()),
+            rank @ (1 | 4 | 5) => (rank, &[1, 4, 5]),
+            rank => (rank, &[2, 3]),
+        };
+        let subset = world.subset(members.iter().rev().copied()).unwrap().unwrap();
+        drop(world);
+        assert_eq!((members[subset.rank()], subset.size(), subset.uses_mpi()), (rank, members.len(), false));
+        let sum = subset.allreduce("", vec![rank as u64; 100_000], Op::Sum).unwrap().wait().unwrap();
+        assert!(sum == [members.iter().sum::<usize>() as u64; 100_000]);
+        assert!(subset.join().unwrap() < members.len());
+    });
+}
+
+#[test]
 fn each_phase_is_a_tracing_span() {
     static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     struct Recorder;

@@ -28,6 +28,9 @@ fn a_program_that_started_mpi_keeps_it() {
     let mut config = Config::from_env().unwrap();
     config.host_id = Some(universe.world().rank().to_string());
     let world = World::new(config).unwrap();
+    assert_eq!(world.uses_mpi(), role != "single");
+    let subset = world.subset([0, 1]).unwrap().unwrap();
+    assert_eq!(subset.allreduce("a", vec![1; 100_000], Op::Sum).unwrap().wait().unwrap()[0], 2);
     let sum = world.allreduce("a", vec![1; 100_000], Op::Sum).unwrap().wait().unwrap()[0];
     universe.world().barrier();
     // The program may finalize MPI before it drops the world.

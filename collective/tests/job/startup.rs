@@ -97,6 +97,24 @@ fn ranks_that_cannot_form_a_job_are_told_why() {
     );
 }
 
+#[test]
+fn a_rank_can_give_up_waiting_for_the_others() {
+    let rendezvous = Rendezvous::bind(([127, 0, 0, 1], 0).into(), 2).unwrap();
+    let base = config(|it| it.start_timeout = threads::DEADLINE);
+    let mut without_rank_0 = base.clone();
+    (without_rank_0.rank, without_rank_0.size) = (Some(1), Some(2));
+    without_rank_0.rendezvous = Some(rendezvous.address().to_string());
+    for config in [rendezvous.configure(1, base), without_rank_0] {
+        let (start, mut questions) = (std::time::Instant::now(), 0);
+        let outcome = World::new_interruptible(config, || {
+            questions += 1;
+            questions == 5
+        });
+        assert_fails(outcome, ErrorKind::Startup, "rank 1 (*) gave up waiting for the other ranks");
+        assert!(start.elapsed() < Duration::from_secs(10));
+    }
+}
+
 /// Where a process listens for TCP connections.
 fn listeners(pid: u32) -> Vec<SocketAddr> {
     let output = std::process::Command::new("ss").arg("-Hltnp").output().expect("iproute2 is installed");
