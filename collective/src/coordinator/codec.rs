@@ -1,10 +1,11 @@
 //! Spells a request out once on each link, after which only its id travels.
 //!
-//! Each direction of a link has its own table, which the sender fills and clears in the stream itself, so the two ends
-//! never disagree and nothing has to be coordinated across the job. An unnamed operation never comes back, so it is spelled
-//! out for each message and stays out of the table.
+//! Each direction of a link has its own tables, which the sender fills and clears in the stream itself, so the two ends
+//! never disagree and nothing has to be coordinated across the job. Unnamed operations have a table apart, with one
+//! entry for all that differ only in their numbers, so they never push out a name.
 
 use std::convert::Infallible;
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::sync::Arc;
 
@@ -12,69 +13,104 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::message::{Label, Message, Request};
+use crate::communicator::signature::Signature;
+use crate::rank::RankSet;
 use crate::transport::frame::{Inbox, Outbox};
 
 /// A table is cleared when its requests take up about this much memory.
 const TABLE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
+enum Table {
+    Named,
+    Unnamed,
+}
+
+impl Table {
+    const ALL: [Self; 2] = [Self::Named, Self::Unnamed];
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
 enum TensorId {
-    Known(u32),
-    /// Counts the requests that came just before this message.
-    Passing(u32),
+    Named(u32),
+    Unnamed { index: u32, number: u64 },
 }
 
 #[derive(Serialize, Deserialize)]
 enum Frame {
-    /// Gives this request the next id.
-    Define(Arc<Request>),
-    Clear,
-    /// A request for the next message only.
-    Pass(Arc<Request>),
+    /// Gives this request the table's next index.
+    Define(Table, Arc<Request>),
+    Clear(Table),
     Message(Message<TensorId>),
+}
+
+/// A request, compared without its number.
+struct Entry(Arc<Request>);
+
+impl Entry {
+    fn identity(&self) -> (Option<&Label>, &RankSet, &Signature) {
+        let Request { key, signature } = &*self.0;
+        (Some(&key.label).filter(|label| !matches!(label, Label::Numbered(_))), &key.ranks, signature)
+    }
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Entry {}
+
+impl Hash for Entry {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Encoder {
-    ids: FxHashMap<Arc<Request>, TensorId>,
-    bytes: usize,
+    /// By table.
+    indices: [FxHashMap<Entry, u32>; 2],
+    bytes: [usize; 2],
     pub outbox: Outbox,
 }
 
 impl Encoder {
     pub fn push(&mut self, message: &Message) {
-        if self.bytes > TABLE_BYTES {
-            self.outbox.push(&Frame::Clear);
-            self.ids.clear();
-            self.bytes = 0;
+        for table in Table::ALL {
+            if self.bytes[table as usize] > TABLE_BYTES {
+                self.outbox.push(&Frame::Clear(table));
+                self.indices[table as usize].clear();
+                self.bytes[table as usize] = 0;
+            }
         }
-        let mut passing = 0;
         let Ok(message) = message.map(|request| {
-            let Label::Numbered(_) = request.key.label else { return Ok::<_, Infallible>(self.id(request)) };
-            self.outbox.push(&Frame::Pass(request.clone()));
-            passing += 1;
-            Ok(TensorId::Passing(passing - 1))
+            Ok::<_, Infallible>(match request.key.label {
+                Label::Numbered(number) => TensorId::Unnamed { index: self.index(Table::Unnamed, request), number },
+                _ => TensorId::Named(self.index(Table::Named, request)),
+            })
         });
         self.outbox.push(&Frame::Message(message));
     }
 
-    fn id(&mut self, request: &Arc<Request>) -> TensorId {
-        if let Some(&id) = self.ids.get(request) {
-            return id;
-        }
-        let id = TensorId::Known(self.ids.len() as u32);
-        let name_bytes = if let Label::Named(name) = &request.key.label { name.len() } else { 0 };
-        self.bytes += size_of::<Request>() + name_bytes + size_of_val(request.signature.tensors.as_slice());
-        self.ids.insert(request.clone(), id);
-        self.outbox.push(&Frame::Define(request.clone()));
-        id
+    fn index(&mut self, table: Table, request: &Arc<Request>) -> u32 {
+        let indices = &mut self.indices[table as usize];
+        let next = indices.len() as u32;
+        *indices.entry(Entry(request.clone())).or_insert_with(|| {
+            let name_bytes = if let Label::Named(name) = &request.key.label { name.len() } else { 0 };
+            self.bytes[table as usize] +=
+                size_of::<Request>() + name_bytes + size_of_val(request.signature.tensors.as_slice());
+            self.outbox.push(&Frame::Define(table, request.clone()));
+            next
+        })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Decoder {
-    requests: Vec<Arc<Request>>,
-    passing: Vec<Arc<Request>>,
+    /// By table.
+    requests: [Vec<Arc<Request>>; 2],
     pub inbox: Inbox,
 }
 
@@ -83,21 +119,24 @@ impl Decoder {
     pub fn take(&mut self) -> io::Result<Option<Message>> {
         while let Some(frame) = self.inbox.take()? {
             match frame {
-                Frame::Define(request) => self.requests.push(request),
-                Frame::Clear => self.requests.clear(),
-                Frame::Pass(request) => self.passing.push(request),
+                Frame::Define(table, request) => self.requests[table as usize].push(request),
+                Frame::Clear(table) => self.requests[table as usize].clear(),
                 Frame::Message(message) => {
-                    let request = |id: &TensorId| match *id {
-                        TensorId::Known(index) => self.requests.get(index as usize),
-                        TensorId::Passing(index) => self.passing.get(index as usize),
-                    };
-                    let message = message.map(|id| request(id).cloned().ok_or(io::ErrorKind::InvalidData))?;
-                    self.passing.clear();
-                    return Ok(Some(message));
+                    return Ok(Some(message.map(|&id| self.request(id).ok_or(io::ErrorKind::InvalidData))?));
                 }
             }
         }
         Ok(None)
+    }
+
+    fn request(&self, id: TensorId) -> Option<Arc<Request>> {
+        let [named, unnamed] = &self.requests;
+        match id {
+            TensorId::Named(index) => named.get(index as usize).cloned(),
+            TensorId::Unnamed { index, number } => {
+                Some(unnamed.get(index as usize)?.labelled(Label::Numbered(number)).into())
+            }
+        }
     }
 }
 
@@ -107,7 +146,6 @@ mod tests {
 
     use super::*;
     use crate::coordinator::negotiation::tests::allreduce;
-    use crate::rank::RankSet;
 
     /// Sends one request across, and returns how many bytes that took.
     fn send(encoder: &mut Encoder, decoder: &mut Decoder, request: Arc<Request>) -> usize {
@@ -130,14 +168,17 @@ mod tests {
     }
 
     #[test]
-    fn unnamed_operations_leave_the_table_alone() {
+    fn unnamed_operations_travel_as_ids_and_leave_the_names_alone() {
         let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
         let named = allreduce("fc1.weight", RankSet::all(2), 1);
         send(&mut encoder, &mut decoder, named.clone());
         for number in 1..30_000 {
-            assert!(send(&mut encoder, &mut decoder, named.labelled(Label::Numbered(number)).into()) < 64);
+            let unnamed = allreduce("", RankSet::all(2), number / 2).labelled(Label::Numbered(number as u64));
+            let bytes = send(&mut encoder, &mut decoder, unnamed.into());
+            assert!(decoder.requests[1].len() * size_of::<Request>() <= TABLE_BYTES);
+            assert!(number != 3 || bytes <= 12, "the second with one shape takes {bytes} bytes");
         }
-        assert_eq!((encoder.ids.len(), decoder.requests.len(), decoder.passing.len()), (1, 1, 0));
+        assert_eq!(decoder.requests[0].len(), 1);
         assert!(send(&mut encoder, &mut decoder, named) <= 12);
     }
 
@@ -146,7 +187,7 @@ mod tests {
         let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
         for step in 0..30_000 {
             send(&mut encoder, &mut decoder, allreduce(&format!("loss.{step}"), RankSet::all(2), 1));
-            assert!(decoder.requests.len() * size_of::<Request>() <= TABLE_BYTES);
+            assert!(decoder.requests[0].len() * size_of::<Request>() <= TABLE_BYTES);
         }
     }
 }

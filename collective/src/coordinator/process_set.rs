@@ -225,7 +225,7 @@ fn label(name: &str) -> Result<Label> {
     static TICKETS: AtomicU64 = AtomicU64::new(0);
     match name.len() {
         0 => Ok(Label::Unnamed { ticket: TICKETS.fetch_add(1, Relaxed) }),
-        ..=MAX_NAME_BYTES => Ok(Label::Named(name.into())),
+        1..=MAX_NAME_BYTES => Ok(Label::Named(name.into())),
         bytes => Err(Error::misuse(format!("a name has at most {MAX_NAME_BYTES} bytes, and this one has {bytes}"))),
     }
 }
