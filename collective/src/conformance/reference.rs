@@ -76,7 +76,7 @@ pub(super) fn assert_reduced(result: &Tensor, offset: usize, inputs: &[Tensor], 
             _ => f64::EPSILON,
         };
         let inputs: Vec<_> = inputs.iter().map(floats).collect();
-        let adaptive = (op == Op::Adasum).then(|| adasum(&inputs)).unwrap_or_default();
+        let adaptive = if op == Op::Adasum { adasum(&inputs) } else { Vec::new() };
         for (index, actual) in floats(result).into_iter().enumerate() {
             let values = inputs.iter().map(|input| input[offset + index] * prescale);
             let (sum, magnitude) = (values.clone().sum::<f64>(), values.clone().map(f64::abs).sum::<f64>());
