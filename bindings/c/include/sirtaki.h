@@ -309,8 +309,8 @@ sirtaki_status sirtaki_reducescatter_async(const sirtaki_world *world,
                                            sirtaki_result **result,
                                            sirtaki_request **request);
 
-// Sends the next `splits[i]` rows to each rank `i` of the process set, or equal parts if `splits` is null. The result is
-// ordered by sender.
+// Sends the next `splits[i]` rows to each rank `i` of the process set, or equal parts if `splits` is null. The result
+// is ordered by sender.
 sirtaki_status sirtaki_alltoall(const sirtaki_world *world,
                                 const void *data,
                                 size_t rows,

@@ -132,8 +132,8 @@ pub unsafe extern "C" fn sirtaki_reducescatter_async(
     unsafe { hand_over(request, || start::reducescatter(world, data, [rows, row_len], dtype, op, options, result)) }
 }
 
-/// Sends the next `splits[i]` rows to each rank `i` of the process set, or equal parts if `splits` is null. The result is
-/// ordered by sender.
+/// Sends the next `splits[i]` rows to each rank `i` of the process set, or equal parts if `splits` is null. The result
+/// is ordered by sender.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sirtaki_alltoall(
     world: *const sirtaki_world,

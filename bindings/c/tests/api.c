@@ -80,8 +80,9 @@ static void reductions(void) {
 
     const double two = 2, ten = 10;
     REDUCES(double, SIRTAKI_FLOAT64, SIRTAKI_PRODUCT, OPTIONS(.prescale = &two, .postscale = &ten), 1, 2, 3, 480);
-    REDUCES(float, SIRTAKI_FLOAT32, SIRTAKI_SUM, OPTIONS(.compression = SIRTAKI_COMPRESSION_FLOAT16), 2051, 0, 0, 2052);
-    REDUCES(float, SIRTAKI_FLOAT32, SIRTAKI_SUM, OPTIONS(.compression = SIRTAKI_COMPRESSION_BFLOAT16), 2051, 0, 0, 2048);
+    const sirtaki_compression half = SIRTAKI_COMPRESSION_FLOAT16, brain = SIRTAKI_COMPRESSION_BFLOAT16;
+    REDUCES(float, SIRTAKI_FLOAT32, SIRTAKI_SUM, OPTIONS(.compression = half), 2051, 0, 0, 2052);
+    REDUCES(float, SIRTAKI_FLOAT32, SIRTAKI_SUM, OPTIONS(.compression = brain), 2051, 0, 0, 2048);
     OK(sirtaki_allreduce(world, NULL, 0, SIRTAKI_FLOAT32, SIRTAKI_SUM, NULL));
 }
 
@@ -144,7 +145,8 @@ static void requests(void) {
         FAILS(sirtaki_wait_timeout(&request, NAN, &is_done), MISUSE, "NaN seconds");
         IS_NULL(sirtaki_test(&request, NULL), "is_done");
         second = request;
-        FAILS(sirtaki_allreduce_async(world, &other, 1, SIRTAKI_INT32, SIRTAKI_SUM, late, &second), MISUSE, "in flight");
+        FAILS(sirtaki_allreduce_async(world, &other, 1, SIRTAKI_INT32, SIRTAKI_SUM, late, &second), MISUSE,
+              "in flight");
         CHECK(!is_done && request && !second);
     }
     OK(sirtaki_barrier(world, NULL));

@@ -94,7 +94,8 @@ fn a_cpp_program_links_the_static_library() {
     std::fs::remove_file(prefix.0.path().join("lib/libsirtaki.so")).unwrap();
     let linker = if cfg!(feature = "mpi") { "${MPICC:-mpicc}" } else { "cc" };
     let program = prefix.build(&format!(
-        r#"c++ -std=c++11 -Wall -Wextra -Wpedantic -Werror -c tests/static.cpp $(pkg-config --cflags sirtaki) -o "$0.o" &&
+        r#"c++ -std=c++11 -Wall -Wextra -Wpedantic -Werror -c tests/static.cpp \
+               $(pkg-config --cflags sirtaki) -o "$0.o" &&
            {linker} -s "$0.o" $(pkg-config --static --libs sirtaki)"#
     ));
     std::fs::remove_file(prefix.0.path().join("lib/libsirtaki.so.0")).unwrap();

@@ -44,8 +44,8 @@ impl Drop for Handle {
 /// Operations meet by name within a set, whatever the order or the thread in which each rank submits them. A rank may
 /// have each name in flight once at a time. Sets may overlap, and an operation that is not ready holds up no other.
 ///
-/// An operation whose name is empty is *unnamed*. Those meet by their order within the set, whatever their kind, and any
-/// number may be in flight. A call that is refused at once does not count. All counts start again when a
+/// An operation whose name is empty is *unnamed*. Those meet by their order within the set, whatever their kind, and
+/// any number may be in flight. A call that is refused at once does not count. All counts start again when a
 /// [`join`](crate::World::join) ends, and after a stall.
 ///
 /// Parts of results are in the order of the set's ranks, but a `root` is a rank of the whole job.

@@ -106,8 +106,8 @@ impl World {
         Ok(ProcessSet { ranks: signature::rank_set(ranks, self.size())?, handle: self.all.handle.clone() })
     }
 
-    /// Makes a `World` of `ranks` alone, numbered from 0 in ascending order. It returns once all of them have called it.
-    /// Any other rank gets `None` at once, and need not call it at all.
+    /// Makes a `World` of `ranks` alone, numbered from 0 in ascending order. It returns once all of them have called
+    /// it. Any other rank gets `None` at once, and need not call it at all.
     ///
     /// The new `World` has its own links and may outlive this one. Its errors name ranks by their numbers in the whole
     /// job.

@@ -27,9 +27,9 @@ pub enum Op {
     Product,
     /// Adaptive summation of floats, for allreduce only: orthogonal tensors add, and equal ones average.
     ///
-    /// Two tensors `a` and `b` give `(1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b`, where the factor of a zero tensor is 1.
-    /// Neighbouring ranks are combined in pairs, then the pairs in pairs, and so on. If the ranks are `k` more than a
-    /// power of two, the first `2k` pair up beforehand.
+    /// Two tensors `a` and `b` give `(1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b`, where a zero tensor has the factor
+    /// one. Neighbouring ranks are combined in pairs, then the pairs in pairs, and so on. If the ranks are `k` more
+    /// than a power of two, the first `2k` pair up beforehand.
     Adasum,
 }
 
