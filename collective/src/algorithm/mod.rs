@@ -1,5 +1,6 @@
 //! The schedules of the collectives, each written once for every transport.
 
+pub(crate) mod adasum;
 mod cost;
 mod doubling;
 mod group;
@@ -14,6 +15,7 @@ mod stamp;
 
 use std::ops::Range;
 
+pub(crate) use cost::MAX_SMALL_BYTES;
 pub(crate) use group::Group;
 pub(crate) use mover::Mover;
 pub(crate) use schedules::Schedules;

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use tracing::trace_span;
 
-use crate::algorithm::{Backend, Group, Mover, Schedules, Stamp, consecutive, piece, piece_count};
+use super::adasum::Adasum;
+use super::signature::{Kind, Signature, TensorSpec};
+use crate::algorithm::{Backend, Group, MAX_SMALL_BYTES, Mover, Schedules, Stamp, consecutive, piece, piece_count};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpu;
 use crate::membership::{Channel, ChannelId, Job};
@@ -20,6 +22,9 @@ const STAGED_SEGMENTS: usize = 16;
 /// The largest broadcast that travels with the stamps.
 const SMALL_BROADCAST_BYTES: usize = 512;
 
+/// The largest batch that can be paused. One that never has to wait runs to its end, which must not take long.
+const PAUSABLE_BYTES: usize = 16 << 20;
+
 pub(crate) struct Executor {
     pub mover: Mover,
     pub gpu: Gpu,
@@ -27,6 +32,7 @@ pub(crate) struct Executor {
     /// Takes the place of `schedules` for the whole job.
     foreign: Option<Box<dyn Backend>>,
     staging: Vec<u8>,
+    adasum: Adasum,
     /// If set, the next collective first makes sure that all ranks have this stamp. If they do not, it fails with
     /// [`ErrorKind::Mismatch`] and no message, having changed nothing.
     pub unchecked: Option<Stamp>,
@@ -45,6 +51,7 @@ impl Executor {
             schedules: Schedules(job.config.algorithm),
             foreign,
             staging: Vec::new(),
+            adasum: Adasum::default(),
             unchecked: None,
         })
     }
@@ -64,6 +71,32 @@ impl Executor {
         !self.schedules.uses_board(group)
     }
 
+    /// Whether a batch of `bytes`, in tensors like `spec`, keeps to the rules of the channel's bookmark. Those that go
+    /// by the board or by recursive doubling do, which are the ones so short that a thread switch would count.
+    pub fn can_pause(&mut self, group: &Group, kind: &Kind, spec: &TensorSpec, bytes: usize) -> bool {
+        let (bytes, small_bytes) = match kind {
+            _ if spec.is_on_device || bytes > PAUSABLE_BYTES => return false,
+            Kind::Allreduce(reduction) if reduction.op != Op::Adasum => (
+                Wire::new(spec.dtype, *reduction, group.len()).travelling_bytes(bytes),
+                STAGED_SEGMENTS * self.mover.segment_bytes,
+            ),
+            Kind::Broadcast { .. } => (bytes, SMALL_BROADCAST_BYTES),
+            _ => return false,
+        };
+        group.len() == 1
+            || self.schedules.uses_board(group)
+            || bytes <= small_bytes && self.schedules.rides_along(&mut self.mover, group, bytes)
+    }
+
+    /// A guess at [`can_pause`](Self::can_pause), for a thread that does not have the executor.
+    pub fn is_likely_to_pause(job: &Job, signature: &Signature) -> bool {
+        let is_one_host = job.roster.hosts.len() == 1 && Channel::shares_memory(job, ChannelId::Data);
+        let bytes: usize = signature.tensors.iter().map(TensorSpec::bytes).sum();
+        matches!(signature.kind, Kind::Allreduce(_) | Kind::Broadcast { .. } | Kind::Barrier)
+            && bytes <= if is_one_host { PAUSABLE_BYTES } else { MAX_SMALL_BYTES }
+            && signature.tensors.iter().all(|tensor| !tensor.is_on_device)
+    }
+
     pub fn barrier(&mut self, group: &Group) -> Result<()> {
         self.compare(group, &mut Slices::default(), &Reducer::new(DType::U8, Op::Max, group.len()))
     }
@@ -81,6 +114,10 @@ impl Executor {
     ) -> Result<()> {
         let wire = Wire::new(dtype, reduction, group.len());
         match batch {
+            _ if reduction.op == Op::Adasum => {
+                self.check(group)?;
+                self.adasum.run(&mut self.mover, &mut self.gpu, group, batch, &wire)
+            }
             Batch::Host(data) if wire.is_direct() && !beside_joined => self.reduce(group, data, &wire.reducer),
             Batch::Host(data) => self.staged_allreduce(group, data, &wire),
             Batch::Device(spans) => {
@@ -93,25 +130,28 @@ impl Executor {
 
     fn staged_allreduce(&mut self, group: &Group, data: &mut Slices, wire: &Wire) -> Result<()> {
         let (all, window_bytes) = (0..data.bytes(), self.staging_len(group, wire) * wire.tensor_bytes());
-        let staged = |bytes: usize| bytes / wire.tensor_bytes() * wire.element_bytes;
+        self.with_staging(|this, staging| {
+            for index in 0..all.len().div_ceil(window_bytes).max(1) {
+                let window = piece(&all, window_bytes, index);
+                let staging = room(staging, wire.travelling_bytes(window.len()));
+                this.mover
+                    .channel
+                    .quick_step(|_| trace_span!("pack").in_scope(|| wire.pack(data, window.clone(), staging)));
+                this.reduce(group, &mut Slices::one(staging), &wire.reducer)?;
+                this.mover
+                    .channel
+                    .quick_step(|_| trace_span!("unpack").in_scope(|| wire.unpack(staging, data, window)));
+            }
+            Ok(())
+        })
+    }
+
+    /// The buffer keeps its contents through an error, which may be a pause.
+    fn with_staging(&mut self, work: impl FnOnce(&mut Self, &mut Vec<u8>) -> Result<()>) -> Result<()> {
         let mut staging = std::mem::take(&mut self.staging);
-        for index in 0..all.len().div_ceil(window_bytes).max(1) {
-            let window = piece(&all, window_bytes, index);
-            let staging = room(&mut staging, staged(window.len()));
-            trace_span!("pack").in_scope(|| {
-                if data.has_gaps() {
-                    wire.fill_with_identity(staging);
-                }
-                data.pieces(window.clone())
-                    .for_each(|(at, piece)| wire.encode(piece, &mut staging[staged(at.start)..staged(at.end)]));
-            });
-            self.reduce(group, &mut Slices::one(staging), &wire.reducer)?;
-            let _span = trace_span!("unpack").entered();
-            data.pieces_mut(window)
-                .for_each(|(at, piece)| wire.decode(&staging[staged(at.start)..staged(at.end)], piece));
-        }
+        let outcome = work(self, &mut staging);
         self.staging = staging;
-        Ok(())
+        outcome
     }
 
     pub fn broadcast(&mut self, group: &Group, batch: &mut Batch, root: Rank) -> Result<()> {
@@ -132,11 +172,15 @@ impl Executor {
             return self.run(group, |backend, mover| backend.broadcast(mover, group, data, root));
         }
         // The greatest of the root's bytes and everyone else's zeros.
-        let bytes = &mut [0; SMALL_BROADCAST_BYTES][all.clone()];
-        data.read(if group.me == root { all.clone() } else { 0..0 }, bytes);
-        self.compare(group, &mut Slices::one(bytes), &Reducer::new(DType::U8, Op::Max, group.len()))?;
-        data.write(all, bytes);
-        Ok(())
+        self.with_staging(|this, staging| {
+            let bytes = room(staging, all.len());
+            this.mover
+                .channel
+                .quick_step(|_| if group.me == root { data.read(all.clone(), bytes) } else { bytes.fill(0) });
+            this.compare(group, &mut Slices::one(bytes), &Reducer::new(DType::U8, Op::Max, group.len()))?;
+            data.write(all, bytes);
+            Ok(())
+        })
     }
 
     pub fn reducescatter(&mut self, group: &Group, input: View, reduction: Reduction) -> Result<Tensor> {
@@ -158,8 +202,7 @@ impl Executor {
         let mut staging = std::mem::take(&mut self.staging);
         for index in 0..piece_count(&shares, piece_bytes) {
             let pieces = shares.iter().map(|share| piece(share, piece_bytes, index));
-            let staged =
-                consecutive(pieces.clone().map(|piece| piece.len() / wire.tensor_bytes() * wire.element_bytes));
+            let staged = consecutive(pieces.clone().map(|piece| wire.travelling_bytes(piece.len())));
             let staging = room(&mut staging, staged[group.len() - 1].end);
             pieces.zip(&staged).for_each(|(piece, place)| wire.encode(&input[piece], &mut staging[place.clone()]));
             self.run(group, |backend, mover| {

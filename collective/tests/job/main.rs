@@ -11,6 +11,8 @@ mod mpi;
 mod processes;
 mod startup;
 mod threads;
+mod unnamed;
+mod waiting;
 
 use std::fmt::Debug;
 
