@@ -38,6 +38,9 @@ pub struct Options {
     /// Start each line of output with the time
     #[arg(long, conflicts_with = "mpi")]
     timestamps: bool,
+    /// For horovodrun
+    #[arg(long, hide = true)]
+    like_horovod: bool,
     /// Print the commands, and run nothing
     #[arg(long)]
     dry_run: bool,
@@ -127,6 +130,7 @@ impl Options {
             part_from: self.part.map(|(index, parts)| index * size / parts),
             output_folder: self.output_dir,
             has_timestamps: self.timestamps,
+            is_like_horovod: self.like_horovod,
         };
         let flags =
             self.mpi_args.iter().map(|it| shlex::split(it).context("--mpi-args has a quote that is not closed"));

@@ -94,12 +94,9 @@ impl Agent {
         let folder = start.folder.as_ref().map(Path::new).filter(|folder| folder.is_dir());
         allow_open_files(2 * start.ranks.len());
 
-        for (local_rank, rank) in start.ranks.clone().enumerate() {
+        for &(rank, ref own) in &start.ranks {
             let mut command = Command::new(&start.command[0]);
-            command.args(&start.command[1..]).envs(defaults.iter().cloned()).envs(&start.variables);
-            command.env("SIRTAKI_RANK", rank.to_string());
-            command.env("SIRTAKI_LOCAL_RANK", local_rank.to_string());
-            command.env("SIRTAKI_LOCAL_SIZE", start.ranks.len().to_string());
+            command.args(&start.command[1..]).envs(defaults.iter().cloned()).envs(&start.variables).envs(own);
             command.stdout(Stdio::piped()).stderr(Stdio::piped()).stdin(match start.input {
                 Input::Inherited if rank == 0 => Stdio::inherit(),
                 Input::Sent if rank == 0 => Stdio::piped(),

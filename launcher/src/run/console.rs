@@ -3,15 +3,16 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
-use std::ops::Range;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
+
+use super::Plan;
 
 /// A longer line is broken, so that output without line ends cannot fill the memory.
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -62,6 +63,7 @@ impl Lines {
 pub struct Console {
     first_rank: usize,
     has_timestamps: bool,
+    is_like_horovod: bool,
     streams: Vec<[Mutex<Outlet>; 2]>,
 }
 
@@ -71,11 +73,12 @@ struct Outlet {
 }
 
 impl Console {
-    /// `folder` also gets each stream as it is, in `rank.N/stdout` and `rank.N/stderr`.
-    pub fn new(ranks: Range<usize>, size: usize, folder: Option<&Path>, has_timestamps: bool) -> Result<Self> {
-        let width = (size - 1).to_string().len();
+    /// The plan's folder also gets each stream as it is, in `rank.N/stdout` and `rank.N/stderr`.
+    pub fn new(plan: &Plan) -> Result<Self> {
+        let Plan { has_timestamps, is_like_horovod, .. } = *plan;
+        let width = (plan.size - 1).to_string().len();
         let outlet = |rank: usize, name| -> Result<_> {
-            let copy = folder.map(|folder| {
+            let copy = plan.output_folder.as_ref().map(|folder| {
                 let folder = folder.join(format!("rank.{rank:0width$}"));
                 let (made, path) = (fs::create_dir_all(&folder), folder.join(name));
                 let file = made.and_then(|()| File::create(&path));
@@ -83,8 +86,12 @@ impl Console {
             });
             Ok(Mutex::new(Outlet { lines: Lines::default(), copy: copy.transpose()? }))
         };
-        let streams = ranks.clone().map(|rank| Ok([outlet(rank, "stdout")?, outlet(rank, "stderr")?]));
-        Ok(Self { first_rank: ranks.start, has_timestamps, streams: streams.collect::<Result<_>>()? })
+        let streams = plan
+            .shares()
+            .flat_map(|(_, ranks)| ranks)
+            .map(|rank| Ok([outlet(rank, "stdout")?, outlet(rank, "stderr")?]));
+        let (first_rank, streams) = (plan.part_from.unwrap_or(0), streams.collect::<Result<_>>()?);
+        Ok(Self { first_rank, has_timestamps, is_like_horovod, streams })
     }
 
     /// No bytes are the end of the stream.
@@ -92,7 +99,8 @@ impl Console {
         let outlets = self.streams.get(rank.wrapping_sub(self.first_rank)).context("output of an unknown rank")?;
         let mut outlet = outlets[stream as usize].lock();
         let time = self.has_timestamps.then(|| format!("{} ", humantime::format_rfc3339_millis(SystemTime::now())));
-        let lines = outlet.lines.push(&format!("{}[{rank}] ", time.unwrap_or_default()), bytes);
+        let tag = if self.is_like_horovod { ["<stdout>:", "<stderr>:"][stream as usize] } else { " " };
+        let lines = outlet.lines.push(&format!("{}[{rank}]{tag}", time.unwrap_or_default()), bytes);
         if let Some((path, file)) = &mut outlet.copy {
             file.write_all(bytes).with_context(|| format!("could not write {}", path.display()))?;
         }

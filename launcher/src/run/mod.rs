@@ -69,6 +69,8 @@ pub struct Plan {
     pub part_from: Option<usize>,
     pub output_folder: Option<PathBuf>,
     pub has_timestamps: bool,
+    /// Whether ranks get Horovod's variables too, and their lines its prefix.
+    pub is_like_horovod: bool,
 }
 
 impl Plan {
@@ -78,6 +80,26 @@ impl Plan {
             let first = std::mem::replace(next, *next + host.slots);
             Some((host, first..*next))
         })
+    }
+
+    /// For each host, its ranks with the variables that say where they stand.
+    fn places(&self) -> Vec<Vec<(usize, Variables)>> {
+        // For each local rank, how many hosts have it: in all, and so far.
+        let (mut all, mut before) = (vec![0; MAX_LOCAL_RANKS], vec![0; MAX_LOCAL_RANKS]);
+        self.hosts.iter().flat_map(|host| 0..host.slots).for_each(|local_rank| all[local_rank] += 1);
+        let mut place = |host: &Host, local_rank: usize, rank: usize| {
+            let shared = [("RANK", rank), ("SIZE", self.size), ("LOCAL_RANK", local_rank), ("LOCAL_SIZE", host.slots)];
+            let mut own = Vec::from(shared.map(|(name, value)| (format!("SIRTAKI_{name}"), value.to_string())));
+            if self.is_like_horovod {
+                let cross = [("CROSS_RANK", before[local_rank]), ("CROSS_SIZE", all[local_rank])];
+                own.extend(shared.iter().chain(&cross).map(|(name, it)| (format!("HOROVOD_{name}"), it.to_string())));
+                own.push(("HOROVOD_HOSTNAME".into(), host.name.clone()));
+            }
+            before[local_rank] += 1;
+            (rank, own.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        };
+        let of_host = |(host, ranks): (_, Range<_>)| (0..).zip(ranks).map(|(i, rank)| place(host, i, rank)).collect();
+        self.shares().map(of_host).collect()
     }
 
     fn is_local(&self, host: &Host) -> bool {

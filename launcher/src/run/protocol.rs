@@ -5,7 +5,6 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -54,7 +53,8 @@ pub enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub struct Start {
-    pub ranks: Range<usize>,
+    /// Each rank, with the variables that are its alone.
+    pub ranks: Vec<(usize, Variables)>,
     pub command: Vec<OsString>,
     pub variables: Variables,
     pub interface: Option<String>,

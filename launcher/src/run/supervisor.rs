@@ -85,10 +85,7 @@ pub fn run(plan: &Plan) -> Result<u8> {
     signals::catch(move |signal| _ = from_signals.send(Event::Signal(signal)))?;
     let running: BTreeSet<_> = plan.shares().flat_map(|(_, ranks)| ranks).collect();
     allow_open_files(5 * plan.hosts.len() + plan.output_folder.as_ref().map_or(0, |_| 2 * running.len()));
-    let first = plan.part_from.unwrap_or(0);
-    let console =
-        Console::new(first..first + running.len(), plan.size, plan.output_folder.as_deref(), plan.has_timestamps)?;
-    let console = Arc::new(console);
+    let console = Arc::new(Console::new(plan)?);
 
     // The shells are not in the terminal's process group, or Ctrl-C would cut the hosts off before it reached the ranks.
     let shells = plan.remote_hosts().next().map(|_| Group::new(&plan.program, Ending::Kill)).transpose()?;
@@ -203,7 +200,7 @@ impl Supervisor<'_> {
                 self.hosts[host].address = address;
                 self.connecting -= 1;
                 if self.connecting == 0 && plan.part_from.is_some() {
-                    self.start(vec![("SIRTAKI_SIZE".into(), plan.size.to_string())]);
+                    self.start(Vec::new());
                 } else if self.connecting == 0 {
                     let is_one_host = self.hosts.len() == 1 || plan.remote_hosts().next().is_none();
                     let interface = plan.config.interface.clone();
@@ -249,10 +246,10 @@ impl Supervisor<'_> {
     fn start(&mut self, meeting: Vec<(String, String)>) {
         let (plan, mut variables) = (self.plan, self.plan.variables.clone());
         variables.extend(meeting.into_iter().map(|(name, value)| (name.into(), value.into())));
-        for host in &mut self.hosts {
+        for (host, ranks) in self.hosts.iter_mut().zip(plan.places()) {
             let is_remote = matches!(host.link, Link::Remote(_));
             host.send(Order::Start(Box::new(Start {
-                ranks: host.ranks.clone(),
+                ranks,
                 command: plan.command.clone(),
                 variables: variables.clone(),
                 interface: plan.config.interface.clone(),

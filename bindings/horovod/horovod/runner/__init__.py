@@ -1,0 +1,52 @@
+"""`horovod.run`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable, TypeVar
+
+import sirtaki
+from horovod.runner.flags import parser
+from horovod.runner.translation import flags_for
+
+T = TypeVar("T")
+
+
+def run(
+    func: Callable[..., T],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[int] | None = None,
+    hosts: str | None = None,
+    hostfile: str | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: int | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | None = None,
+    disable_cache: bool | None = None,
+    output_filename: str | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: str | Sequence[str] | None = None,
+    executable: str | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[T]:
+    """Calls `func` on every rank and returns the results by rank. The other arguments are horovodrun's flags."""
+    given = dict(locals())
+    options = parser().parse_args([])
+    vars(options).update({name: value for name, value in given.items() if name in options})
+    options.num_proc = np or num_proc
+    options.min_num_proc, options.max_num_proc = min_np or min_num_proc, max_np or max_num_proc
+    interfaces = network_interfaces or network_interface
+    options.network_interfaces = [interfaces] if isinstance(interfaces, str) else interfaces
+    return sirtaki.run(func, args, kwargs, flags=flags_for(options), executable=executable)

@@ -1,0 +1,142 @@
+"""The collectives on NumPy arrays. Those whose names end in `_` work in place, and `_async` ones return a handle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sirtaki._operations import Average, start, synchronize
+from sirtaki._sets import ProcessSet, global_process_set
+
+Array = NDArray[Any]
+G = global_process_set
+
+
+def _checked(array: Array) -> Array:
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8 or not array.dtype.isnative:
+        raise ValueError(f"an array must hold bool, integers or floats of up to 64 bits, not {array.dtype}")
+    return array
+
+
+def _source(array: ArrayLike) -> list[Any]:
+    # NumPy exports no read-only array in this version of DLPack.
+    return [_checked(np.require(array, requirements="CW")).__dlpack__()]
+
+
+def _in_place(kind: str, name: str | None, process_set: ProcessSet, array: Array, option: Any) -> int:
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise ValueError("an operation in place needs a NumPy array that is writeable")
+    dense = array if array.flags.c_contiguous else np.ascontiguousarray(array)
+
+    def finish(_: None) -> Array:
+        if dense is not array:
+            array[...] = dense
+        return array
+
+    return start(kind, name, process_set, finish, [_checked(dense).__dlpack__()], 0, option)
+
+
+def allreduce_async_(
+    array: Array,
+    *,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = G,
+) -> int:
+    """Starts to replace `array` with `postscale_factor * op(prescale_factor * array)` over all ranks."""
+    return _in_place("allreduce", name, process_set, array, (op, prescale_factor, postscale_factor, 0))
+
+
+def broadcast_async_(array: Array, root_rank: int, *, name: str | None = None, process_set: ProcessSet = G) -> int:
+    """Starts to replace `array` with that of `root_rank`, a rank of the whole job."""
+    return _in_place("broadcast", name, process_set, array, root_rank)
+
+
+def allgather_async(array: ArrayLike, *, name: str | None = None, process_set: ProcessSet = G) -> int:
+    """Starts to join all ranks' arrays along the first dimension, the only one in which they may differ."""
+    return start("allgather", name, process_set, lambda parts: np.asarray(parts[0][0]), _source(array), 0)
+
+
+def reducescatter_async(
+    array: ArrayLike,
+    *,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = G,
+) -> int:
+    """Starts to reduce all ranks' arrays and give each rank its rows. The first ranks get one more if need be."""
+    options = (op, prescale_factor, postscale_factor, 0)
+    return start("reducescatter", name, process_set, lambda parts: np.asarray(parts[0]), _source(array), 0, options)
+
+
+def alltoall_async(
+    array: ArrayLike,
+    splits: Sequence[int] | Array | None = None,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = G,
+) -> int:
+    """Starts to send the next `splits[i]` rows, or an equal part, to each rank `i`.
+
+    The result is the rows received, and how many came from each rank.
+    """
+    counts = None if splits is None else list(splits)
+    return start("alltoall", name, process_set, lambda it: (np.asarray(it[0][0]), it[0][1]), _source(array), 0, counts)
+
+
+def allreduce_async(array: ArrayLike, **options: Any) -> int:
+    """`allreduce_async_` on a copy."""
+    return allreduce_async_(np.array(array, order="C"), **options)
+
+
+def broadcast_async(array: ArrayLike, root_rank: int, **options: Any) -> int:
+    """`broadcast_async_` on a copy."""
+    return broadcast_async_(np.array(array, order="C"), root_rank, **options)
+
+
+def _result(handle: int) -> Array:
+    result: Array = synchronize(handle)
+    return result
+
+
+def allreduce(array: ArrayLike, **options: Any) -> Array:
+    """`allreduce_async`, and its result."""
+    return _result(allreduce_async(array, **options))
+
+
+def allreduce_(array: Array, **options: Any) -> Array:
+    """`allreduce_async_`, and its result."""
+    return _result(allreduce_async_(array, **options))
+
+
+def broadcast(array: ArrayLike, root_rank: int, **options: Any) -> Array:
+    """`broadcast_async`, and its result."""
+    return _result(broadcast_async(array, root_rank, **options))
+
+
+def broadcast_(array: Array, root_rank: int, **options: Any) -> Array:
+    """`broadcast_async_`, and its result."""
+    return _result(broadcast_async_(array, root_rank, **options))
+
+
+def allgather(array: ArrayLike, **options: Any) -> Array:
+    """`allgather_async`, and its result."""
+    return _result(allgather_async(array, **options))
+
+
+def reducescatter(array: ArrayLike, **options: Any) -> Array:
+    """`reducescatter_async`, and its result."""
+    return _result(reducescatter_async(array, **options))
+
+
+def alltoall(array: ArrayLike, splits: Sequence[int] | Array | None = None, **options: Any) -> tuple[Array, list[int]]:
+    """`alltoall_async`, and its result."""
+    rows, counts = synchronize(alltoall_async(array, splits, **options))
+    return rows, counts

@@ -1,0 +1,118 @@
+"""Operations in flight and their handles, for tensors of any framework."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Callable
+
+from sirtaki import _state
+from sirtaki._sets import ProcessSet, global_process_set
+from sirtaki.errors import CollectiveError
+
+Average, Sum, Adasum, Min, Max, Product = range(6)
+
+# How long an operation that was submitted before one that has finished may take to finish too.
+_SECONDS_BEHIND = 1.0
+
+
+def choose_op(average: bool | None, op: int | None) -> int:
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("give op or average, not both")
+    warnings.warn("average= is deprecated; use op=Average or op=Sum", DeprecationWarning, stacklevel=4)
+    return Average if average else Sum
+
+
+def start(
+    kind: str,
+    name: str | None,
+    process_set: ProcessSet,
+    finish: Callable[[Any], Any],
+    capsules: Sequence[Any],
+    stream: int,
+    *options: Any,
+) -> int:
+    """Submits the operation `kind` of `_native.ProcessSet`, or `grouped_` and that, and returns its handle.
+
+    `synchronize` will give what `finish` makes of the operation's result.
+    """
+    job = _state.job or _state.for_operation()
+    members = job.sets.get(process_set)
+    if members is None:
+        raise _unknown(process_set)
+    if kind == "allreduce":
+        key, submit = name or "", members.allreduce
+    else:
+        # Each kind has names of its own.
+        key, submit = f"{name} ({kind})" if name else "", getattr(members, kind.removeprefix("grouped_"))
+        if kind.endswith("reducescatter") and options[0][0] == Adasum:
+            raise CollectiveError("reducescatter cannot use Adasum")
+    try:
+        pending = submit(key, capsules, stream, *options)
+    except ValueError:
+        if not (key and _release(job, process_set, key)):
+            raise
+        pending = submit(key, capsules, stream, *options)
+    handle = next(_state.handles)
+    job.in_flight[handle] = (pending, finish, process_set, key)
+    return handle
+
+
+def _unknown(process_set: object) -> ValueError:
+    return ValueError(f"{process_set!r} is not registered; pass it to init() or to add_process_set()")
+
+
+def _release(job: _state.Job, process_set: ProcessSet, key: str) -> bool:
+    """Frees a name whose holder nobody has waited for, if a later operation has shown that it must be done."""
+    holders = [(handle, entry[0]) for handle, entry in list(job.in_flight.items()) if entry[2:] == (process_set, key)]
+    return bool(holders) and all(handle < job.latest_seen and it.poll(_SECONDS_BEHIND) for handle, it in holders)
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize(handle)` would return at once."""
+    entry = _state.job and _state.job.in_flight.get(handle)
+    if not entry:
+        raise ValueError(f"no operation in flight has the handle {handle}")
+    return entry[0].poll(0.0)
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for an operation and returns its result, or None if the handle is not that of one in flight."""
+    job = _state.job
+    entry = job and job.in_flight.get(handle)
+    if not job or not entry:
+        return None
+    try:
+        result = entry[0].wait()
+    except (CollectiveError, ValueError):
+        job.in_flight.pop(handle, None)
+        raise
+    job.in_flight.pop(handle, None)
+    job.latest_seen = max(job.latest_seen, handle)
+    return entry[1](result)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns once all members have called it. It does not wait for operations that only some have submitted."""
+    _meet("barrier", process_set)
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, waits until all have, and returns the last one to do so.
+
+    Meanwhile this rank adds nothing to the others' allreduces, and their other collectives fail. `device` has no effect.
+    """
+    return int(_meet("join", global_process_set))
+
+
+def _meet(kind: str, process_set: ProcessSet) -> Any:
+    job, key = _state.for_operation(), (process_set, kind)
+    if process_set not in job.sets:
+        raise _unknown(process_set)
+    if job.meetings.get(key) not in job.in_flight:
+        pending = job.world.join() if kind == "join" else job.sets[process_set].barrier()
+        job.meetings[key] = next(_state.handles)
+        job.in_flight[job.meetings[key]] = (pending, lambda result: result, process_set, "")
+    return synchronize(job.meetings[key])

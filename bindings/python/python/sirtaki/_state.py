@@ -1,0 +1,45 @@
+"""All that belongs to the present job. Nothing else keeps a compiled object, so dropping this leaves the job."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from typing import TYPE_CHECKING, Any, Callable
+
+from sirtaki import _native
+from sirtaki.errors import CollectiveError
+
+if TYPE_CHECKING:
+    from sirtaki._sets import ProcessSet
+
+
+class Job:
+    def __init__(self, world: _native.World) -> None:
+        self.world = world
+        self.sets: dict[ProcessSet, _native.ProcessSet] = {}
+        self.free_set_ids: deque[int] = deque()
+        # By handle: the operation, what makes its result, and its set and name.
+        self.in_flight: dict[int, tuple[_native.Pending[Any], Callable[[Any], Any], ProcessSet, str]] = {}
+        # The latest handle that the program has waited for.
+        self.latest_seen = -1
+        # Barriers and joins, by their set and kind. After Ctrl-C, the next call goes on with the same one.
+        self.meetings: dict[tuple[ProcessSet, str], int] = {}
+
+
+job: Job | None = None
+# It outlives jobs, so that a handle of an earlier one names nothing.
+handles = itertools.count()
+
+NOT_STARTED = "Sirtaki is not initialized; call init() first, and no collective after shutdown()"
+
+
+def for_query() -> Job:
+    if job is None:
+        raise ValueError(NOT_STARTED)
+    return job
+
+
+def for_operation() -> Job:
+    if job is None:
+        raise CollectiveError(NOT_STARTED)
+    return job

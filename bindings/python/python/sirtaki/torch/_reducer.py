@@ -1,0 +1,234 @@
+"""Reduces an optimizer's gradients while the backward pass is still making others."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sirtaki import _arrays
+from sirtaki._operations import Max, synchronize
+from sirtaki._sets import ProcessSet
+from sirtaki.torch import _submit
+from sirtaki.torch._submit import Options
+from sirtaki.torch.compression import BUILT_IN
+from sirtaki.torch.mpi_ops import sparse_allreduce_async
+
+# How a rank has a gradient. A sparse one adds its number of sparse dimensions.
+_ABSENT, _DENSE = 0, 1
+
+# Orders the launches and steps of all optimizers.
+_clock = itertools.count()
+
+
+class _Slot:
+    """What all optimizers of one parameter share. It must not refer to the parameter, which would then never be freed."""
+
+    all: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
+    # Two models may both have an `fc.weight`.
+    name_counts: Counter[str] = Counter()
+
+    def __init__(self, name: str) -> None:
+        earlier = self.name_counts[name]
+        self.name_counts[name] += 1
+        self.name = f"{name} #{earlier + 1}" if earlier else name
+        # The reducer that was last made or had its gradients zeroed.
+        self.owner: Callable[[], Reducer | None] = lambda: None
+        self.has_hook = False
+        self.passes = 0
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        owner = self.owner()
+        if owner is not None:
+            owner.on_gradient(parameter, self)
+
+
+class _Unit:
+    """The parameters that are reduced as one operation: a group, or one alone."""
+
+    def __init__(self, name: str, parameters: list[Tensor]) -> None:
+        self.name, self.parameters = name, parameters
+        self.ready = 0
+        self.waits: list[Callable[[], object]] = []
+        self.sent: list[Tensor] = []
+        self.launched_at = -1
+
+
+class Reducer:
+    last_step_at = -1
+
+    def __init__(
+        self, options: Options, compression: Any, passes: int, is_dense: bool, process_set: ProcessSet
+    ) -> None:
+        self.compression = None if compression in BUILT_IN else compression
+        self.options = (*options[:3], BUILT_IN.get(compression, 0))
+        self.passes, self.sparse_as_dense, self.process_set = passes, is_dense, process_set
+        self.slots: dict[Tensor, _Slot] = {}
+        self.unit_of: dict[_Slot, _Unit] = {}
+        self.units: list[_Unit] = []
+        self.is_synchronized = False
+
+    def add(self, names: dict[Tensor, str], groups: Sequence[Sequence[Tensor]] = ()) -> None:
+        for parameter, name in names.items():
+            self.slots[parameter] = _Slot.all.get(parameter) or _Slot.all.setdefault(parameter, _Slot(name))
+        grouped = {parameter for group in groups for parameter in group}
+        for group in [*filter(None, groups), *([parameter] for parameter in names if parameter not in grouped)]:
+            self.units.append(_Unit(self.slots[group[0]].name, list(group)))
+            self.unit_of.update((self.slots[parameter], self.units[-1]) for parameter in group)
+        self.claim()
+
+    def claim(self) -> None:
+        """Starts a step. Parameters that have been unfrozen since the last one get their hooks."""
+        own = weakref.ref(self)
+        for parameter, slot in self.slots.items():
+            slot.owner, slot.passes = own, 0
+            if not slot.has_hook and parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(slot.on_gradient)  # type: ignore[no-untyped-call, unused-ignore]
+                slot.has_hook = True
+        for unit in self.units:
+            unit.ready = 0
+        self.is_synchronized = False
+
+    def on_gradient(self, parameter: Tensor, slot: _Slot) -> None:
+        unit = self.unit_of[slot]
+        if slot.passes >= self.passes:
+            # A GAN's discriminator also gets gradients in the generator's step, which the program then throws away.
+            if not self._is_by_product(unit) or any(parameter.grad is sent for sent in unit.sent):
+                raise AssertionError(
+                    f"{slot.name} got more than backward_passes_per_step={self.passes} gradients before step(); "
+                    "raise that number to accumulate them"
+                )
+            self.discard()
+        slot.passes += 1
+        self.is_synchronized = False
+        if slot.passes == self.passes:
+            unit.ready += 1
+            if unit.ready == len(unit.parameters):
+                self._launch(unit, unit.parameters)
+
+    def _is_by_product(self, unit: _Unit) -> bool:
+        return unit.launched_at < Reducer.last_step_at
+
+    def before_zero_grad(self) -> None:
+        if any(unit.waits and not self._is_by_product(unit) for unit in self.units):
+            raise AssertionError("zero_grad() was called after backward(), but before step() or synchronize()")
+        for reducer in self._other_owners() | {self}:
+            reducer.discard()
+        self.claim()
+
+    def discard(self) -> None:
+        """Waits for the by-products, and leaves the parameters as if those had never been made."""
+        for unit in self.units:
+            if unit.waits and self._is_by_product(unit):
+                gradients = [parameter.grad for parameter in unit.parameters]
+                self._finish(unit)
+                for parameter, gradient in zip(unit.parameters, gradients):
+                    parameter.grad = gradient
+
+    def _other_owners(self) -> set[Reducer]:
+        owners = {slot.owner() for slot in self.slots.values()}
+        return {owner for owner in owners if owner is not None and owner is not self}
+
+    def synchronize(self) -> None:
+        """Completes the reduction of every gradient that any rank has."""
+        # Another optimizer of the same parameters may have got their hooks.
+        others = [other for other in self._other_owners() if any(unit.waits for unit in other.units)]
+        for other in others:
+            other.synchronize()
+        done = {slot for other in others for slot in other.unit_of}
+
+        kinds = np.array([self._kind(parameter.grad) for parameter in self.slots], np.uint8)
+        name = f"which gradients go with {self.units[0].name}"
+        handle = _arrays.allreduce_async_(kinds, name=name, op=Max, process_set=self.process_set)
+        late = [unit for unit in self.units if not unit.waits]
+        if late:
+            # A parameter that no rank has used keeps its None, and the optimizer leaves it alone.
+            kind_of = dict(zip(self.slots, synchronize(handle).tolist()))
+            for unit in late:
+                used = [it for it in unit.parameters if kind_of[it] != _ABSENT and self.slots[it] not in done]
+                for parameter in used:
+                    self._complete(parameter, kind_of[parameter])
+                self._launch(unit, used)
+        try:
+            for unit in self.units:
+                self._finish(unit)
+        finally:
+            synchronize(handle)
+        self.is_synchronized = True
+
+    def _kind(self, gradient: Tensor | None) -> int:
+        if gradient is None:
+            return _ABSENT
+        return _DENSE + gradient.sparse_dim() if gradient.is_sparse and not self.sparse_as_dense else _DENSE
+
+    def _complete(self, parameter: Tensor, kind: int) -> None:
+        if parameter.grad is None and kind == _DENSE:
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad is None:
+            dims = kind - _DENSE
+            indices, values = (
+                parameter.new_empty(dims, 0, dtype=torch.long),
+                parameter.new_empty(0, *parameter.shape[dims:]),
+            )
+            parameter.grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+
+    def _launch(self, unit: _Unit, parameters: list[Tensor]) -> None:
+        unit.launched_at, dense = next(_clock), []
+        for parameter in parameters:
+            gradient = parameter.grad
+            assert gradient is not None
+            if gradient.is_sparse and self.sparse_as_dense:
+                gradient = parameter.grad = gradient.to_dense()
+            unit.sent.append(gradient)
+            if gradient.is_sparse:
+                unit.waits.append(self._start_sparse(parameter, gradient))
+            else:
+                dense.append(gradient)
+        if dense:
+            unit.waits.append(self._start_dense(unit.name, dense))
+
+    def _start_sparse(self, parameter: Tensor, gradient: Tensor) -> Callable[[], None]:
+        wait = sparse_allreduce_async(gradient, self.slots[parameter].name, self.options[0], self.process_set)
+        return lambda: setattr(parameter, "grad", wait())
+
+    def _start_dense(self, name: str, gradients: list[Tensor]) -> Callable[[], object]:
+        if self.compression is not None:
+            return self._start_compressed(name, gradients, self.compression)
+        given = gradients[0] if len(gradients) == 1 else gradients
+        if not all(gradient.is_contiguous() for gradient in gradients):
+            # A gradient has its parameter's layout, such as channels_last, and can travel in it without a copy. With
+            # the layout in the name, ranks that differ in it get an error and not a wrong sum.
+            orders = [() if it.is_contiguous() else it.dim_order() for it in gradients]
+            given = [it.permute(order) if order else it for it, order in zip(gradients, orders)]
+            name = f"{name} in layout {zlib.crc32(repr(orders).encode()):08x}"
+        handle = _submit.in_place("allreduce", given, name, self.process_set, self.options)
+        return lambda: synchronize(handle)
+
+    def _start_compressed(self, name: str, gradients: list[Tensor], compression: Any) -> Callable[[], None]:
+        pairs = [compression.compress(gradient) for gradient in gradients]
+        handle = _submit.in_place("allreduce", [tensor for tensor, _ in pairs], name, self.process_set, self.options)
+
+        def wait() -> None:
+            for gradient, reduced, (_, ctx) in zip(gradients, synchronize(handle), pairs):
+                gradient.detach().copy_(compression.decompress(reduced, ctx))
+
+        return wait
+
+    def _finish(self, unit: _Unit) -> None:
+        waits, unit.waits, unit.sent, unit.ready = unit.waits, [], [], 0
+        for parameter in unit.parameters:
+            self.slots[parameter].passes = 0
+        for wait in waits:
+            wait()
+
+    def after_step(self) -> None:
+        Reducer.last_step_at = next(_clock)
+        self.is_synchronized = False

@@ -1,0 +1,124 @@
+"""Hands PyTorch's tensors to the coordinator. Each function returns a handle, and takes one tensor or a list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable, Union
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from sirtaki import _native
+from sirtaki._operations import start
+from sirtaki._sets import ProcessSet
+from sirtaki.errors import CollectiveError
+
+Tensors = Union[Tensor, list[Tensor]]
+Options = tuple[int, float, float, int]
+
+
+def _capsule(tensor: Tensor) -> Any:
+    try:
+        return to_dlpack(tensor)
+    except (RuntimeError, BufferError) as error:
+        raise ValueError(f"a {tensor.dtype} tensor on {tensor.device} cannot be sent: {error}") from None
+
+
+def _stream(tensor: Tensor) -> int:
+    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Ranks may have a tensor in different layouts, so its elements always travel in row-major order."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"expected a tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided:
+        raise ValueError("the tensor is sparse; use sparse_allreduce_async, or to_dense()")
+    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.detach().resolve_neg().contiguous()
+
+
+def _start(
+    kind: str, name: str | None, members: ProcessSet, given: Tensors, finish: Callable[[Any], Any], *options: Any
+) -> int:
+    """`given` is dense."""
+    if isinstance(given, Tensor):
+        return start(kind, name, members, finish, (_capsule(given),), _stream(given), *options)
+    if any(tensor.device != given[0].device for tensor in given):
+        raise CollectiveError("the tensors of a group must be on one device")
+    capsules, stream = [_capsule(tensor) for tensor in given], _stream(given[0]) if given else 0
+    return start(f"grouped_{kind}", name, members, finish, capsules, stream, *options)
+
+
+def _each(function: Callable[[Tensor], Tensor], given: Tensors) -> Tensors:
+    return [function(tensor) for tensor in given] if isinstance(given, list) else function(given)
+
+
+def in_place(kind: str, given: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> int:
+    """An allreduce or a broadcast, whose result is `given` itself."""
+    dense = _each(_dense, given)
+
+    def finish(_: None) -> Tensors:
+        if dense is not given:
+            for target, source in zip(_listed(given), _listed(dense)):
+                if target is not source:
+                    target.detach().copy_(source)
+        return given
+
+    return _start(kind, name, members, dense, finish, option)
+
+
+def on_copy(kind: str, given: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> int:
+    """The same, with a new result in the layout of `given`."""
+    return in_place(kind, _each(_checked_copy, given), name, members, option)
+
+
+def _checked_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone() if isinstance(tensor, Tensor) else _dense(tensor)
+
+
+def _listed(given: Tensors) -> list[Tensor]:
+    return given if isinstance(given, list) else [given]
+
+
+def _adopted(array: _native.Array) -> Tensor:
+    tensor = from_dlpack(array.capsule())
+    if not tensor.is_cuda:
+        return tensor
+    # Sirtaki frees its memory in the order of the default stream, and PyTorch's allocator knows every stream.
+    own = tensor.clone()
+    torch.cuda.default_stream(tensor.device).wait_stream(torch.cuda.current_stream(tensor.device))
+    return own
+
+
+def _shaped_like(given: Tensors, results: list[Any]) -> Any:
+    return results if isinstance(given, list) else results[0]
+
+
+def allgather(given: Tensors, name: str | None, members: ProcessSet, *, with_rows: bool = False) -> int:
+    """`with_rows` pairs each result with the number of rows from each rank."""
+
+    def finish(parts: list[tuple[_native.Array, list[int]]]) -> Any:
+        return _shaped_like(given, [(_adopted(it), rows) if with_rows else _adopted(it) for it, rows in parts])
+
+    return _start("allgather", name, members, _each(_dense, given), finish)
+
+
+def reducescatter(given: Tensors, name: str | None, members: ProcessSet, options: Options) -> int:
+    def finish(parts: list[_native.Array]) -> Any:
+        return _shaped_like(given, [_adopted(part) for part in parts])
+
+    return _start("reducescatter", name, members, _each(_dense, given), finish, options)
+
+
+def alltoall(tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | None, members: ProcessSet) -> int:
+    counts = None if splits is None else torch.as_tensor(splits)
+    if counts is not None and (counts.dim() != 1 or counts.is_floating_point()):
+        raise ValueError("splits must be a list or a one-dimensional tensor of integers")
+
+    def finish(parts: list[tuple[_native.Array, list[int]]]) -> tuple[Tensor, Tensor]:
+        [(array, rows)] = parts
+        dtype = torch.int32 if max(rows) < 2**31 else torch.int64
+        return _adopted(array), torch.tensor(rows, dtype=dtype, device="cpu" if counts is None else counts.device)
+
+    return _start("alltoall", name, members, _dense(tensor), finish, None if counts is None else counts.tolist())

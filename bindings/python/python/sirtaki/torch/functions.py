@@ -1,0 +1,91 @@
+"""Gives all ranks one model and one optimizer state."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from sirtaki import _basics
+from sirtaki._basics import allgather_object, broadcast_object
+from sirtaki._operations import synchronize
+from sirtaki._sets import ProcessSet, global_process_set
+from sirtaki.torch.mpi_ops import broadcast_async_
+
+__all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[tuple[str, Tensor] | Tensor],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Replaces the tensors of `model.state_dict()` or `model.named_parameters()` with those of `root_rank`."""
+    if isinstance(params, (torch.nn.Module, Tensor)) or not isinstance(params, Iterable):
+        raise ValueError(f"params must be a state dict or (name, tensor) pairs, not {type(params).__name__}")
+    items = sorted(params.items()) if isinstance(params, Mapping) else params
+    handles, seen = [], set()
+    for name, tensor in (item if isinstance(item, tuple) else (None, item) for item in items):
+        # Tied weights come under two names, and a module's extra state may be no tensor.
+        if isinstance(tensor, Tensor) and (key := (tensor.data_ptr(), tensor.shape, tensor.stride())) not in seen:
+            seen.add(key)
+            handles.append(broadcast_async_(tensor, root_rank, name and str(name), process_set))
+    for handle in handles:
+        synchronize(handle)
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Replaces the optimizer's state and options with those of `root_rank`, and changes no weight.
+
+    Only the root needs to have loaded a checkpoint. Afterwards every trainable parameter has a `.grad`, which is sparse
+    if `model` shows it to be that of a sparse embedding.
+    """
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("the state of LBFGS cannot be broadcast")
+    is_root, tensors = _basics.rank() == root_rank, []
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    # The outline is pickled, and the tensors in it travel by themselves.
+    class Outliner(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> object:
+            if not isinstance(value, Tensor):
+                return None
+            if value.is_sparse:
+                return value.shape, value.dtype, value.device.type, pickle.dumps(value.cpu())
+            tensors.append(value)
+            return value.shape, value.dtype, value.device.type, None
+
+    class Filler(pickle.Unpickler):
+        def persistent_load(self, outline: Any) -> Tensor:
+            shape, dtype, device, sparse = outline
+            if sparse is not None:
+                return torch.as_tensor(pickle.loads(sparse))
+            tensors.append(torch.empty(shape, dtype=dtype, device="cpu" if device == "cpu" else parameters[0].device))
+            return tensors[-1]
+
+    outline = io.BytesIO()
+    if is_root:
+        Outliner(outline).dump(optimizer.state_dict())
+    received = broadcast_object(outline.getvalue(), root_rank, "optimizer", process_set)
+    state = None if is_root else Filler(io.BytesIO(received)).load()
+    handles = [broadcast_async_(it, root_rank, f"optimizer.{i}", process_set) for i, it in enumerate(tensors)]
+    for handle in handles:
+        synchronize(handle)
+    if state is not None:
+        optimizer.load_state_dict(state)
+
+    sparse = {it.weight for it in (model.modules() if model else []) if getattr(it, "sparse", False) is True}
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None:
+            is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+            parameter.grad = torch.zeros_like(parameter).to_sparse(1) if is_sparse else torch.zeros_like(parameter)

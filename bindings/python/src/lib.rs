@@ -1,0 +1,33 @@
+//! `sirtaki._native`: the coordinator for Python, on tensors that come and go by DLPack. `_native.pyi` describes it.
+
+mod dlpack;
+mod error;
+mod pending;
+mod world;
+
+#[pyo3::pymodule(name = "_native")]
+mod native {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        dlpack::Array,
+        pending::Pending,
+        world::{ProcessSet, World},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const HAS_MPI: bool = cfg!(feature = "mpi");
+    #[pymodule_export]
+    const HAS_CUDA: bool = cfg!(feature = "cuda");
+
+    #[pyfunction]
+    fn main(py: Python<'_>, program: PathBuf, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| sirtaki_launcher::commands::main(&program, arguments))
+    }
+}

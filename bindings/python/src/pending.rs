@@ -1,0 +1,106 @@
+//! Waits that leave the GIL to other threads and answer Ctrl-C.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use sirtaki::{Received, Tensor};
+
+use crate::dlpack::{Array, Foreign};
+use crate::error::raise;
+
+/// How long a signal may have to wait for its handler.
+const SLICE: Duration = Duration::from_millis(100);
+
+/// What an operation gives, as a Python object.
+pub trait Outcome: Send + 'static {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>>;
+}
+
+impl Outcome for () {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        Ok(py.None())
+    }
+}
+
+impl Outcome for Vec<Foreign> {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        Ok(py.None())
+    }
+}
+
+impl Outcome for usize {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        pyo3::IntoPyObjectExt::into_py_any(self, py)
+    }
+}
+
+impl Outcome for Vec<Tensor> {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        pyo3::IntoPyObjectExt::into_py_any(self.into_iter().map(Array::new).collect::<PyResult<Vec<_>>>()?, py)
+    }
+}
+
+impl Outcome for Received {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        vec![self].into_python(py)
+    }
+}
+
+impl Outcome for Vec<Received> {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let parts = self.into_iter().map(|Received { tensor, splits, .. }| Ok((Array::new(tensor)?, splits)));
+        pyo3::IntoPyObjectExt::into_py_any(parts.collect::<PyResult<Vec<_>>>()?, py)
+    }
+}
+
+trait Operation: Send {
+    fn wait_timeout(&mut self, timeout: Duration) -> bool;
+    fn finish(self: Box<Self>, py: Python<'_>) -> PyResult<Py<PyAny>>;
+}
+
+impl<T: Outcome> Operation for sirtaki::Pending<T> {
+    fn wait_timeout(&mut self, timeout: Duration) -> bool {
+        self.wait_timeout(timeout)
+    }
+
+    fn finish(self: Box<Self>, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.wait().map_err(raise)?.into_python(py)
+    }
+}
+
+/// `None` once its result has been taken. A thread that has the GIL never blocks on the lock.
+#[pyclass(frozen, module = "sirtaki._native")]
+pub struct Pending(Mutex<Option<Box<dyn Operation>>>);
+
+impl Pending {
+    pub fn new(started: sirtaki::Result<sirtaki::Pending<impl Outcome>>) -> PyResult<Self> {
+        Ok(Self(Mutex::new(Some(Box::new(started.map_err(raise)?)))))
+    }
+}
+
+#[pymethods]
+impl Pending {
+    fn poll(&self, py: Python<'_>, seconds: f64) -> bool {
+        let timeout = Duration::from_secs_f64(seconds);
+        py.detach(|| {
+            let operation = self.0.try_lock_for(timeout);
+            operation.is_some_and(|mut it| it.as_mut().is_none_or(|operation| operation.wait_timeout(timeout)))
+        })
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        loop {
+            let slice = || {
+                let mut operation = self.0.try_lock_for(SLICE)?;
+                operation.as_mut().is_none_or(|operation| operation.wait_timeout(SLICE)).then(|| operation.take())
+            };
+            match py.detach(slice) {
+                Some(Some(operation)) => return operation.finish(py),
+                Some(None) => return Err(PyValueError::new_err("the operation's result has been taken already")),
+                None => py.check_signals()?,
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The job and its collectives.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+use sirtaki::{Compression, Config, Op, Reduction};
+
+use crate::dlpack::Foreign;
+use crate::error::raise;
+use crate::pending::Pending;
+
+/// In the order of Horovod's constants.
+const OPS: [Op; 6] = [Op::Average, Op::Sum, Op::Adasum, Op::Min, Op::Max, Op::Product];
+const COMPRESSIONS: [Compression; 3] = [Compression::None, Compression::F16, Compression::BF16];
+
+#[pyclass(frozen, module = "sirtaki._native")]
+pub struct World {
+    world: sirtaki::World,
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    #[pyo3(get)]
+    local_rank: usize,
+    #[pyo3(get)]
+    local_size: usize,
+    #[pyo3(get)]
+    cross_rank: usize,
+    #[pyo3(get)]
+    cross_size: usize,
+    #[pyo3(get)]
+    is_homogeneous: bool,
+    #[pyo3(get)]
+    uses_mpi: bool,
+}
+
+impl From<sirtaki::World> for World {
+    fn from(world: sirtaki::World) -> Self {
+        let sirtaki::Topology { rank, size, local_rank, local_size, cross_rank, cross_size, is_homogeneous, .. } =
+            world.topology();
+        let uses_mpi = world.uses_mpi();
+        Self { world, rank, size, local_rank, local_size, cross_rank, cross_size, is_homogeneous, uses_mpi }
+    }
+}
+
+#[pymethods]
+impl World {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let (config, mut interruption) = (Config::from_env().map_err(raise)?, Ok(()));
+        let should_give_up = || {
+            if interruption.is_ok() {
+                interruption = Python::attach(|py| py.check_signals());
+            }
+            interruption.is_err()
+        };
+        let world = py.detach(|| sirtaki::World::new_interruptible(config, should_give_up));
+        interruption.and(world.map(Self::from).map_err(raise))
+    }
+
+    fn subset(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Option<Self>> {
+        Ok(py.detach(|| self.world.subset(ranks)).map_err(raise)?.map(Self::from))
+    }
+
+    fn process_set(&self, ranks: Vec<usize>) -> PyResult<ProcessSet> {
+        self.world.process_set(ranks).map(ProcessSet).map_err(raise)
+    }
+
+    fn join(&self) -> PyResult<Pending> {
+        Pending::new(self.world.start_join())
+    }
+}
+
+#[pyclass(frozen, module = "sirtaki._native")]
+pub struct ProcessSet(sirtaki::ProcessSet);
+
+type Capsules<'py> = Vec<Bound<'py, PyCapsule>>;
+
+/// The op, the two factors and the compression.
+type Options = (i64, f64, f64, usize);
+
+fn tensors(capsules: Capsules<'_>, stream: usize) -> PyResult<Vec<Foreign>> {
+    capsules.into_iter().map(|capsule| Foreign::new(capsule, stream)).collect()
+}
+
+fn reduction((op, prescale, postscale, compression): Options) -> PyResult<Reduction> {
+    let unknown = || PyValueError::new_err(format!("op={op} is none of Average, Sum, Adasum, Min, Max and Product"));
+    let (op, compression) = OPS.get(op as usize).zip(COMPRESSIONS.get(compression)).ok_or_else(unknown)?;
+    Ok(op.prescale(prescale).postscale(postscale).compression(*compression))
+}
+
+#[pymethods]
+impl ProcessSet {
+    fn allreduce(&self, name: &str, capsules: Capsules<'_>, stream: usize, options: Options) -> PyResult<Pending> {
+        Pending::new(self.0.grouped_allreduce(name, tensors(capsules, stream)?, reduction(options)?))
+    }
+
+    fn reducescatter(&self, name: &str, capsules: Capsules<'_>, stream: usize, options: Options) -> PyResult<Pending> {
+        Pending::new(self.0.grouped_reducescatter(name, tensors(capsules, stream)?, reduction(options)?))
+    }
+
+    fn broadcast(&self, name: &str, capsules: Capsules<'_>, stream: usize, root: i64) -> PyResult<Pending> {
+        let root = root.try_into().map_err(|_| PyValueError::new_err(format!("the root {root} is not a rank")))?;
+        Pending::new(self.0.grouped_broadcast(name, tensors(capsules, stream)?, root))
+    }
+
+    fn allgather(&self, name: &str, capsules: Capsules<'_>, stream: usize) -> PyResult<Pending> {
+        Pending::new(self.0.grouped_allgather(name, tensors(capsules, stream)?))
+    }
+
+    fn alltoall(
+        &self,
+        name: &str,
+        capsules: Capsules<'_>,
+        stream: usize,
+        splits: Option<Vec<i64>>,
+    ) -> PyResult<Pending> {
+        let splits = splits.map(|splits| splits.into_iter().map(usize::try_from).collect::<Result<Vec<_>, _>>());
+        let splits = splits.transpose().map_err(|_| PyValueError::new_err("splits must not be negative"))?;
+        let tensor = tensors(capsules, stream)?.pop().ok_or_else(|| PyValueError::new_err("there is no tensor"))?;
+        Pending::new(self.0.alltoall(name, tensor, splits.as_deref()))
+    }
+
+    fn barrier(&self) -> PyResult<Pending> {
+        Pending::new(self.0.start_barrier())
+    }
+}
