@@ -6,6 +6,8 @@ PEERS is the folder that `install` filled, and BINARIES holds release builds of 
 Nothing else should run on the machine meanwhile.
 """
 
+from __future__ import annotations
+
 import argparse
 import os
 import re

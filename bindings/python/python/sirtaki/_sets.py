@@ -40,11 +40,11 @@ class ProcessSet:
         return self
 
 
-global_process_set = ProcessSet([])
-
-
 def is_communicator(value: object) -> bool:
     return hasattr(value, "Get_rank")
+
+
+global_process_set = ProcessSet([])
 
 
 def register(job: _state.Job, process_set: ProcessSet) -> None:

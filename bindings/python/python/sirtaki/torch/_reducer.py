@@ -7,7 +7,7 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any, Callable, ClassVar
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class _Slot:
 
     all: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
     # Two models may both have an `fc.weight`.
-    name_counts: Counter[str] = Counter()
+    name_counts: ClassVar[Counter[str]] = Counter()
 
     def __init__(self, name: str) -> None:
         earlier = self.name_counts[name]
