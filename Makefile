@@ -15,8 +15,9 @@ KEEP_APART_openmpi = --config profile.dev.package.mpi-sys.opt-level=1
 KEEP_APART_mpich = --config profile.dev.package.mpi-sys.opt-level=3
 TEST_WITH = MPICC=mpicc.$1 MPIRUN=mpirun.$1 cargo test --workspace --locked --tests --features $(FEATURES) $(KEEP_APART_$1)
 
-.PHONY: demo test test-default test-openmpi test-mpich test-cluster test-terraform test-gpu test-packages
-.PHONY: lint bench bench-gpu compare ptx
+.PHONY: demo test test-default test-openmpi test-mpich test-python test-tensorflow test-wheel
+.PHONY: test-cluster test-terraform test-gpu test-packages
+.PHONY: python-module lint bench bench-gpu compare ptx
 .NOTPARALLEL:
 
 # Without the package, the example downloads the data.
@@ -25,7 +26,7 @@ demo:
 	cargo build --release --locked
 	target/release/sirtaki run -np 2 -- target/release/fashion-mnist
 
-test: test-default test-openmpi test-mpich
+test: test-default test-openmpi test-mpich test-python
 
 test-default: test-packages
 	cargo test --workspace --locked
@@ -33,6 +34,29 @@ test-default: test-packages
 # These builds also run the tests of the GPU code that need no GPU.
 test-openmpi test-mpich: test-%: test-packages
 	$(call TEST_WITH,$*) -- mpi gpu cuda --skip through_each_mpirun
+
+# The environments' folders, after making them if need be.
+TORCH = $(shell scripts/python-env torch)/bin
+TENSORFLOW = $(shell scripts/python-env tensorflow)/bin
+PYTEST = python -m pytest -q -x -p no:cacheprovider
+PYTHON_TESTS = bindings/python/tests
+# Every rank of a job of 2, and then of 3, runs the tests in the folder $2 with the programs in $1.
+ON_RANKS = for ranks in 2 3; do timeout 900 $1/sirtaki run -np $$ranks -- $1/$(PYTEST) $2 || exit; done
+
+# `--tests` makes it share its dependencies with the tests' build.
+python-module: test-packages
+	MPICC=mpicc.openmpi cargo build --workspace --locked --lib --tests --features $(FEATURES) $(KEEP_APART_openmpi)
+
+test-python: python-module
+	$(call ON_RANKS,$(TORCH),$(PYTHON_TESTS)/ranks)
+	$(TORCH)/$(PYTEST) $(PYTHON_TESTS)/commands $(PYTHON_TESTS)/examples
+
+test-tensorflow: python-module
+	$(call ON_RANKS,$(TENSORFLOW),$(PYTHON_TESTS)/tensorflow/ranks)
+	$(TENSORFLOW)/$(PYTEST) $(PYTHON_TESTS)/tensorflow/commands
+
+test-wheel: test-packages
+	scripts/test-wheel
 
 # Needs root. MPIJOB_CRD may name a file with Kubeflow's definition of MPIJob, to validate against.
 test-cluster: test-packages
@@ -52,19 +76,14 @@ test-gpu:
 test-packages:
 	scripts/install-packages $(TEST_PACKAGES)
 
-lint: test-packages target/lint/bin/mypy
+lint: test-packages
 	cargo fmt --all --check
 	cargo clippy --workspace --locked --all-targets -- -D warnings
 	cargo clippy --workspace --locked --all-targets --features $(FEATURES) -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --locked --no-deps --features $(FEATURES)
-	target/lint/bin/ruff check
-	target/lint/bin/ruff format --check
-	target/lint/bin/mypy
-
-target/lint/bin/mypy:
-	python3 -c 'import ensurepip' || scripts/install-packages python3-venv
-	python3 -m venv target/lint
-	target/lint/bin/pip install --quiet ruff==0.17.8 mypy==2.5.0
+	$(TORCH)/ruff check
+	$(TORCH)/ruff format --check
+	$(TORCH)/mypy
 
 bench:
 	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees
@@ -81,6 +100,8 @@ ptx:
 
 compare: $(PEERS)/b_impi
 	cargo build --release --locked
+	$(PEERS)/torch/bin/python -m pip install --quiet --upgrade --no-deps --target target/release/python \
+		./bindings/python cloudpickle
 	python3 benches/peers/compare.py $(PEERS) target/release $(ARGS)
 
 $(PEERS)/b_impi:

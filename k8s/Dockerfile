@@ -1,7 +1,9 @@
-# The sirtaki command and the examples, with what an MPIJob needs. From the root of the repository:
+# The sirtaki command and the Rust example, with what an MPIJob needs. The target `python` adds the Python packages,
+# PyTorch, its examples, TensorBoard and Jupyter. From the root of the repository:
 #
 #   docker build -f k8s/Dockerfile -t sirtaki:cpu .
 #   docker build -f k8s/Dockerfile -t sirtaki:cuda --build-arg VARIANT=cuda .
+#   docker build -f k8s/Dockerfile -t sirtaki:python --build-arg VARIANT=cuda --target python .
 ARG VARIANT=cpu
 ARG CUDA=12.8.1
 
@@ -29,7 +31,13 @@ COPY . .
 RUN cargo build --release --locked --bins --features "${FEATURES}" --config 'profile.release.strip=true' \
     && install -D -t /out target/release/sirtaki target/release/sirtaki-bench target/release/fashion-mnist
 
-FROM base-${VARIANT}
+FROM build AS wheels
+RUN apt-get install -y --no-install-recommends python3-venv \
+    && python3 -m venv /venv \
+    && /venv/bin/pip wheel --no-deps --wheel-dir /wheels --config-settings 'build-args=--features mpi,cuda' ./bindings/python \
+    && /venv/bin/pip wheel --no-deps --wheel-dir /wheels ./bindings/horovod
+
+FROM base-${VARIANT} AS runtime
 # sshd makes host keys when it is installed. A job brings its own, and an image must hold none.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates openmpi-bin openssh-client openssh-server \
@@ -39,3 +47,16 @@ COPY --from=build /out/ /usr/local/bin/
 USER 1000:1000
 WORKDIR /home/sirtaki
 CMD ["sirtaki", "doctor"]
+
+FROM runtime AS python
+USER root
+COPY --from=wheels /wheels /wheels
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --no-cache-dir /wheels/*.whl torch torchvision tensorboard jupyterlab
+COPY examples/python /opt/examples
+ENV PATH=/opt/venv/bin:${PATH}
+USER 1000:1000
+
+FROM runtime

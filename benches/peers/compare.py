@@ -2,7 +2,8 @@
 
     compare.py PEERS BINARIES [--rounds N] [--ranks N] [--suites sizes,resnet50] [--only NAME,NAME]
 
-PEERS is the folder that `install` filled, and BINARIES holds release builds of `sirtaki` and `sirtaki-bench`.
+PEERS is the folder that `install` filled, and BINARIES holds release builds of `sirtaki` and `sirtaki-bench`, and
+the Python package in `python/`. The suite `mlp` is a step of training, for the contenders that work on PyTorch.
 Nothing else should run on the machine meanwhile.
 """
 
@@ -21,6 +22,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 WORKLOADS = {path.stem: path for path in sorted((HERE.parent / "workloads").glob("*.tsv"))}
+TORCH_SCRIPT = str(HERE / "torch_allreduce.py")
 RUN_SECONDS = 600
 
 # Microseconds by contender and case, one for each round.
@@ -35,8 +37,13 @@ class Contender:
     variables: dict[str, str] = field(default_factory=dict)
     workload_flag: tuple[str, ...] = ()
 
-    def run(self, workload: Path | None) -> dict[str, float]:
+    def run(self, suite: str) -> dict[str, float]:
+        workload = WORKLOADS.get(suite)
         command = [*self.command, *([*self.workload_flag, str(workload)] if workload else [])]
+        if suite == "mlp":
+            if TORCH_SCRIPT not in command:
+                return {}
+            command[command.index(TORCH_SCRIPT)] = str(HERE / "torch_training.py")
         done = subprocess.run(
             command, env=os.environ | self.variables, capture_output=True, text=True, timeout=RUN_SECONDS, check=False
         )
@@ -48,10 +55,11 @@ class Contender:
 
 def contenders(peers: Path, binaries: Path, ranks: int) -> list[Contender]:
     count = ["-np", str(ranks)]
-    ours = [f"{binaries}/sirtaki", "run", *count, f"{binaries}/sirtaki-bench", "--format", "tsv", "--api"]
+    run = [f"{binaries}/sirtaki", "run", *count]
+    ours = [*run, f"{binaries}/sirtaki-bench", "--format", "tsv", "--api"]
     open_mpi = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     intel = {"I_MPI_ROOT": f"{peers}/impi", "I_MPI_FABRICS": "shm", "PATH": f"{peers}/impi/bin:{os.environ['PATH']}"}
-    script = str(HERE / "torch_allreduce.py")
+    script, package = TORCH_SCRIPT, {"PYTHONPATH": f"{binaries}/python"}
     mpich = [f"{peers}/hvd/bin/mpirun", *count]
     torchrun = [f"{peers}/torch/bin/torchrun", "--master-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
     return [
@@ -64,14 +72,16 @@ def contenders(peers: Path, binaries: Path, ranks: int) -> list[Contender]:
         Contender("mpich", "MPI", [*mpich, f"{peers}/b_mpich"]),
         Contender("intelmpi", "MPI", [f"{peers}/impi/bin/mpiexec.hydra", *count, f"{peers}/b_impi"], intel),
         Contender("horovod", "Horovod", [*mpich, f"{peers}/hvd/bin/python", script, "horovod.torch"]),
+        Contender("on-horovods-torch", "Sirtaki", [*run, f"{peers}/hvd/bin/python", script, "sirtaki.torch"], package),
         Contender("gloo", "gloo", [*torchrun, script, "gloo"], {"GLOO_SOCKET_IFNAME": "lo"}),
+        Contender("on-gloos-torch", "Sirtaki", [*run, f"{peers}/torch/bin/python", script, "sirtaki.torch"], package),
     ]
 
 
 def print_table(title: str, columns: dict[str, dict[str, float]], digits: Callable[[float], int]) -> None:
     print(f"\n{title}\n\n| case | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for case in dict.fromkeys(case for column in columns.values() for case in column):
-        cells = (f"{column[case]:,.{digits(column[case])}f}" for column in columns.values())
+        cells = (f"{column[case]:,.{digits(column[case])}f}" if case in column else "" for column in columns.values())
         print(f"| {case} | {' | '.join(cells)} |")
 
 
@@ -87,9 +97,11 @@ def report(entrants: list[Contender], times: Times) -> None:
     for ours in (it.name for it in entrants if it.family == "Sirtaki"):
         for family in dict.fromkeys(it.family for it in entrants if it.family != "Sirtaki"):
             rivals = [medians[it.name] for it in entrants if it.family == family]
-            column = {case: min(rival[case] for rival in rivals) / time for case, time in medians[ours].items()}
-            if sizes := [ratio for case, ratio in column.items() if case.isdigit()]:
-                column["sizes, geometric mean"] = statistics.geometric_mean(sizes)
+            cases = [case for case in medians[ours] if case in rivals[0]]
+            column = {case: min(rival[case] for rival in rivals) / medians[ours][case] for case in cases}
+            for group, is_in in [("sizes", str.isdigit), ("workloads", WORKLOADS.__contains__)]:
+                if members := [column[case] for case in cases if is_in(case)]:
+                    column[f"{group}, geometric mean"] = statistics.geometric_mean(members)
             ratios[f"{ours} / {family}"] = column
     if ratios:
         print_table(
@@ -103,13 +115,13 @@ def main() -> None:
     parser.add_argument("binaries", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--suites", default="sizes,resnet50", help=f"any of sizes, {', '.join(WORKLOADS)}")
+    parser.add_argument("--suites", default="sizes,resnet50", help=f"any of sizes, mlp, {', '.join(WORKLOADS)}")
     parser.add_argument("--only", help="the contenders to run")
     options = parser.parse_args()
 
     everyone = {it.name: it for it in contenders(options.peers.resolve(), options.binaries.resolve(), options.ranks)}
     names, suites = options.only.split(",") if options.only else list(everyone), options.suites.split(",")
-    for chosen, known in [(names, list(everyone)), (suites, ["sizes", *WORKLOADS])]:
+    for chosen, known in [(names, list(everyone)), (suites, ["sizes", "mlp", *WORKLOADS])]:
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
 
@@ -118,7 +130,7 @@ def main() -> None:
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
         for suite in suites:
             for name in names:
-                for case, time in everyone[name].run(WORKLOADS.get(suite)).items():
+                for case, time in everyone[name].run(suite).items():
                     times[name][case].append(time)
     report([everyone[name] for name in names], times)
 

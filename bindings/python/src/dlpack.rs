@@ -188,6 +188,11 @@ impl Array {
         }
     }
 
+    #[getter]
+    fn is_bool_on_host(&self) -> bool {
+        (self.tensor.dtype(), self.tensor.place()) == (DType::Bool, Place::Host)
+    }
+
     /// Unlike DLPack, this gives every version of NumPy an array that it may write to.
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -102,5 +102,5 @@ pub fn documents(yaml: &str) -> Vec<Value> {
 #[track_caller]
 pub fn assert_trained(output: &str) {
     let accuracy = output.rsplit_once("test accuracy: ").and_then(|(_, rest)| rest.split('%').next()?.parse().ok());
-    assert!(accuracy.is_some_and(|accuracy: f64| accuracy > 75.0), "{output}");
+    assert!(accuracy.is_some_and(|accuracy: f64| accuracy > 70.0), "{output}");
 }

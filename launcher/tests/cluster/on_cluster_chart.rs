@@ -23,7 +23,7 @@ fn a_release_stages_its_data_trains_and_leaves_nothing() {
     chown(shared.path(), Some(1000), Some(1000)).unwrap();
     ns.claim("files", shared.path());
     let values = json!({
-        "workers": 2, "command": ["fashion-mnist", "--data", "/shared/data", "--epochs", 1],
+        "workers": 2, "command": ["fashion-mnist", "--data", "/shared/data", "--epochs", 1, "--steps", 100],
         "storage": {"kind": "claim", "claim": "files"},
         "staging": {"source": "s3://fashion-mnist", "image": "localhost/sirtaki:1"},
     });

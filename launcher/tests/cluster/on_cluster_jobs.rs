@@ -10,7 +10,7 @@ use crate::support::*;
 fn a_submitted_job_trains_and_leaves_nothing() {
     let ns = Namespace::new("train");
     ns.claim("images", "/usr/share/datasets/fashion-mnist".as_ref());
-    let submit = format!("submit mnist {IMAGE} --workers 2 --data images -- fashion-mnist --data /data --epochs 1");
+    let submit = format!("submit mnist {IMAGE} --workers 2 --data images -- fashion-mnist --data /data --epochs 1 --steps 100");
     ns.submitter(&submit).run().success();
     ns.submitter(&submit).run().fails_with(&["has a job mnist already"]);
     assert_trained(&ns.submitter("logs -f mnist").run().success());

@@ -23,7 +23,7 @@ def _checked(array: Array) -> Array:
 
 def _source(array: ArrayLike) -> list[Any]:
     # NumPy exports no read-only array in this version of DLPack.
-    return [_checked(np.require(array, requirements="CW")).__dlpack__()]
+    return [_checked(np.require(array, requirements=["C", "W"])).__dlpack__()]
 
 
 def _in_place(kind: str, name: str | None, process_set: ProcessSet, array: Array, option: Any) -> int:

@@ -62,7 +62,7 @@ def init(comm: Sequence[int] | Any = None, process_sets: Sequence[ProcessSet] | 
     _state.job = job
 
 
-def _narrowed(world: _native.World, comm: Sequence[int] | Any) -> _native.World:
+def _narrowed(world: _native.World, comm: Any) -> _native.World:
     if _sets.is_communicator(comm):
         ranks = comm.allgather(world.rank)
         if ranks != sorted(ranks):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Callable, Union
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from sirtaki import _native
 from sirtaki._operations import start
@@ -22,6 +23,9 @@ def _capsule(tensor: Tensor) -> Any:
     try:
         return to_dlpack(tensor)
     except (RuntimeError, BufferError) as error:
+        # PyTorch 2.1 has no bool in DLPack, either way.
+        if tensor.dtype is torch.bool and tensor.is_cpu:
+            return tensor.numpy().__dlpack__()
         raise ValueError(f"a {tensor.dtype} tensor on {tensor.device} cannot be sent: {error}") from None
 
 
@@ -82,7 +86,7 @@ def _listed(given: Tensors) -> list[Tensor]:
 
 
 def _adopted(array: _native.Array) -> Tensor:
-    tensor = from_dlpack(array.capsule())
+    tensor = torch.from_numpy(np.asarray(array)) if array.is_bool_on_host else from_dlpack(array.capsule())
     if not tensor.is_cuda:
         return tensor
     # Sirtaki frees its memory in the order of the default stream, and PyTorch's allocator knows every stream.
