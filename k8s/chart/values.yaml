@@ -1,4 +1,5 @@
-# The job has the name of the release.
+# The job has the name of the release. Quote arguments, variables and labels that look like numbers: YAML would turn
+# 3.10 into 3.1, so the schema refuses them.
 
 image:
   repository: ""

@@ -110,6 +110,7 @@ fn bad_invocations_say_what_is_wrong() {
         ("-np 1 -x SIRTAKI_RANK=4", "SIRTAKI_RANK is set by the launcher"),
         ("-np 1 --interface absent0", "\"absent0\" matches none of lo"),
         ("-np 1 --mpi --mpirun /bin/true", "is not that of Open MPI, MPICH or Intel MPI"),
+        ("-np 1 --wait 2", "--wait is for pods"),
         ("--job train", "no cluster is configured"),
     ] {
         sirtaki(&format!("run {flags} true"), &[]).run().fails_with(&[cause]);
@@ -128,6 +129,34 @@ fn signals_are_passed_on() {
     send(&launcher, Signal::TERM);
     let output = finish(launcher).out;
     assert!(output.contains("[0] term\n") && output.contains("[1] term\n"), "{output}");
+}
+
+#[test]
+fn nohup_keeps_a_job_alive() {
+    let script = "trap 'exit 0' USR1; echo ready; while :; do read _ </dev/null; done";
+    let mut launcher = command("nohup", "", &[SIRTAKI, "run", "-np", "1", "sh", "-c", script]).spawn().unwrap();
+    last_words(&mut launcher, 1);
+    send(&launcher, Signal::HUP);
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    send(&launcher, Signal::USR1);
+    finish(launcher).success();
+}
+
+#[test]
+fn a_signal_ends_a_launcher_whose_output_is_blocked() {
+    let mut launcher = start("-np 1", "echo $$; exec yes");
+    let rank = last_words(&mut launcher, 1).remove(0);
+    eventually("the rank is blocked", || state(&rank) == 'S');
+    send(&launcher, Signal::TERM);
+    eventually("the launcher has ended", || launcher.try_wait().unwrap().is_some());
+    assert_eq!(launcher.wait().unwrap().code(), Some(143));
+}
+
+#[test]
+fn a_rank_that_asks_for_the_terminal_ends_the_job() {
+    let line = format!("'{SIRTAKI}' run -np 2 sh -c 'read _ </dev/tty'");
+    let outcome = command("script", "--quiet --return /dev/null --command", &[&line]).run();
+    assert!(outcome.code == Some(143) && outcome.out.contains("asked for the terminal"), "{outcome:?}");
 }
 
 #[test]

@@ -36,6 +36,8 @@ fn what_a_cluster_would_accept_and_fail_on_is_refused() {
         ("a --slots 0", "from 1 to 1024 ranks"),
         ("a --memory 1GB", "such as 512Mi"),
         ("a --memory 512m", "such as 512Mi"),
+        ("a --kind mpijob --user 0", "cannot run as root"),
+        ("a --gpus 4 --resource nvidia.com/gpu=1", "use --cpu, --memory or --gpus"),
         ("a --cpu 0", "above 0"),
         ("a --volume c:relative", "must start with /"),
         ("a --data c --volume d:/data/", "the mount path /data is used twice"),

@@ -7,7 +7,7 @@
 
 {{/* The kubelet expands $(NAME) in commands and values, and reads $$ as $. */}}
 {{- define "sirtaki.literal" -}}
-{{ include "sirtaki.text" . | replace "$" "$$" | toJson }}
+{{ . | replace "$" "$$" | toJson }}
 {{- end }}
 
 {{- define "sirtaki.texts" -}}

@@ -30,7 +30,15 @@ initContainers:
     command:
       - /bin/sh
       - -c
-      - until [ -w "$0" ]; do sleep 1; done
+      - |
+        idle=0
+        until [ -w "$0" ]; do
+          [ ! -e "$0.pulse" ] || read -r pulse <"$0.pulse"
+          [ "$pulse" = "$last" ] || idle=0 last=$pulse
+          idle=$((idle + 1))
+          [ $idle -le 1800 ] || { echo "nothing has prepared /shared for 30 minutes; see the release's other Jobs"; exit 1; }
+          sleep 1
+        done
       - {{ empty .Values.staging.source | ternary "/shared" (include "sirtaki.stagedMark" .) }}
 {{- end }}
 containers:

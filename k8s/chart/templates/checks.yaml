@@ -9,6 +9,9 @@
 {{- if gt (mul .Values.workers (include "sirtaki.slots" .)) 65536 }}
 {{- fail "a job has at most 65536 ranks" }}
 {{- end }}
+{{- if and (eq .Values.kind "mpijob") (not .Values.user) }}
+{{- fail "an MPIJob's sshd cannot run as root here; change user" }}
+{{- end }}
 {{- $usesStorage := or .Values.staging.source .Values.tensorboard.enabled .Values.jupyter.enabled }}
 {{- if and $usesStorage (eq .Values.storage.kind "none") }}
 {{- fail "staging, tensorboard and jupyter work on /shared; set storage.kind" }}

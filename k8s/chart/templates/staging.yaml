@@ -29,7 +29,11 @@ spec:
           command:
             - /bin/sh
             - -ec
-            - mkdir -p "$1"; aws s3 sync --only-show-errors "$0" "$1"; touch "$2"
+            - |
+              mkdir -p "$1"
+              while echo $((beats += 1)) >"$2.pulse"; do sleep 10; done &
+              aws s3 sync --only-show-errors "$0" "$1"
+              touch "$2"
             - {{ include "sirtaki.literal" $staging.source }}
             - /shared/{{ $staging.folder }}
             - {{ include "sirtaki.stagedMark" . }}

@@ -45,7 +45,7 @@ pub struct Options {
 pub struct Wait {
     /// Watch until at least this many workers are ready
     #[arg(long, value_name = "N", value_parser = count)]
-    wait: Option<usize>,
+    pub wait: Option<usize>,
     /// How long to watch, such as 90 or 20min
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10min")]
     timeout: Duration,

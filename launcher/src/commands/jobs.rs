@@ -42,7 +42,10 @@ impl Submit {
             for object in &mut objects {
                 self.namespace.namespace.iter().for_each(|name| object["metadata"]["namespace"] = json!(name));
             }
-            return print(serde_saphyr::to_string_multiple(&objects)?);
+            // kubectl cannot read a block that starts with a tab.
+            let style = || serde_saphyr::ser_options! { prefer_block_scalars: false };
+            let documents = objects.iter().map(|object| serde_saphyr::to_string_with_options(object, style()));
+            return print(documents.collect::<Result<Vec<_>, _>>()?.join("---\n"));
         }
         block_on(async {
             let cluster = self.namespace.connect().await?;

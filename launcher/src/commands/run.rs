@@ -117,6 +117,12 @@ impl Options {
     pub fn run(self, program: &Path) -> Result<u8> {
         let mut config = Config::from_env()?;
         config.interface = self.interface.clone().or(config.interface);
+        ensure!(self.is_for_pods() || self.wait.wait.is_none(), "--wait is for pods; give --job or -l");
+        ensure!(
+            self.is_for_pods() || self.via() == Via::Kubectl || self.namespace.is_none(),
+            "--namespace is for pods"
+        );
+        ensure!(self.via() == Via::Kubectl || self.container.is_none(), "--container is for `kubectl exec`");
         let (hosts, near) = self.hosts()?;
         let size = self.np.unwrap_or_else(|| hosts.iter().map(|host| host.slots).sum());
         let plan = Plan {

@@ -79,11 +79,9 @@ impl Job {
             pause.await;
         };
         // An MPIJob's workers may go on for ever after it has ended.
-        let rest = async {
+        if self.kind == super::Kind::Job || part.worker.is_none() {
             while streams.next().await.transpose()?.is_some() {}
-            anyhow::Ok(())
-        };
-        tokio::time::timeout(OUTAGE, rest).await.unwrap_or(Ok(()))?;
+        }
         ensure!(job.outcome() == Some(State::Succeeded), "{}", job.status(cluster).await?);
         Ok(())
     }
@@ -128,10 +126,14 @@ impl<'a> Log<'a> {
     }
 
     async fn follow(mut self) -> Result<()> {
-        let api = self.cluster.api::<Pod>();
+        let (api, mut away_since) = (self.cluster.api::<Pod>(), None);
         loop {
             let pod = self.cluster.ask("get a pod", api.get_opt(&self.pod)).await;
-            let has_ended = pod.is_ok_and(|pod| pod.is_none_or(|pod| ["Succeeded", "Failed"].contains(&phase(&pod))));
+            away_since = away_since.or(Some(Instant::now())).filter(|_| pod.is_err());
+            let has_ended = match pod {
+                Ok(pod) => pod.is_none_or(|pod| ["Succeeded", "Failed"].contains(&phase(&pod))),
+                Err(_) => away_since.is_some_and(|since| since.elapsed() > OUTAGE),
+            };
             let copied = self.copy(!has_ended).await?;
             if has_ended {
                 return Ok(copied?);

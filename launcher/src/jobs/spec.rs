@@ -117,6 +117,10 @@ impl Spec {
         );
         ensure!(!self.command[0].is_empty(), "the command is empty");
 
+        ensure!(self.kind != Kind::MpiJob || self.user != 0, "an MPIJob's sshd cannot run as root here; change --user");
+        if let Some((name, _)) = self.resource.iter().find(|it| ["cpu", "memory", "nvidia.com/gpu"].contains(&&*it.0)) {
+            bail!("--resource cannot set {name}; use --cpu, --memory or --gpus");
+        }
         let mounts = self.mounts();
         once_each("mount path", mounts.iter().map(|mount| mount.path.as_str()).chain(["/dev/shm"]))?;
         once_each("variable", self.variable_names())?;

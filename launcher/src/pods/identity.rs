@@ -27,8 +27,21 @@ const CONVENTIONS: &[(&str, &[&str], &[&str])] = &[
     ("job-name", &["replica-type"], &["replica-index", COMPLETION_INDEX]),
 ];
 
-/// Kubeflow Trainer calls a worker a node.
-const WORKER_ROLES: [&str; 3] = ["worker", "workers", "node"];
+/// A JobSet's roles have any names that their author likes, so a worker is whatever is not known to be something else.
+const OTHER_ROLES: [&str; 12] = [
+    "launcher",
+    "chief",
+    "master",
+    "ps",
+    "evaluator",
+    "driver",
+    "scheduler",
+    "server",
+    "initializer",
+    "staging",
+    "tensorboard",
+    "jupyter",
+];
 const ROLES_IN_NAMES: [&str; 6] = ["worker", "launcher", "chief", "master", "ps", "evaluator"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -53,7 +66,10 @@ impl Identity {
         match meta.owner_references.as_deref().unwrap_or_default().first() {
             Some(owner) if owner.kind == "StatefulSet" => Self::new(Some(&owner.name), None, None),
             Some(_) => Self::default(),
-            None => Self::from_name(name),
+            None => match label("statefulset.kubernetes.io/pod-name").and_then(|name| name.rsplit_once('-')) {
+                Some((set, _)) => Self::new(Some(set), None, None),
+                None => Self::from_name(name),
+            },
         }
     }
 
@@ -73,7 +89,8 @@ impl Identity {
     }
 
     fn new(job: Option<&str>, role: Option<&str>, index: Option<u64>) -> Self {
-        let other_role = role.map(str::to_ascii_lowercase).filter(|role| !WORKER_ROLES.contains(&role.as_str()));
+        let is_other = |role: &String| role.rsplit('-').next().is_some_and(|last| OTHER_ROLES.contains(&last));
+        let other_role = role.map(str::to_ascii_lowercase).filter(is_other);
         Self { job: job.map(str::to_owned), other_role, index }
     }
 }
@@ -113,6 +130,11 @@ mod tests {
                 "j worker",
             ),
             ("batch.kubernetes.io/job-name=j,batch.kubernetes.io/job-completion-index=11", "j worker 11"),
+            (
+                "jobset.sigs.k8s.io/jobset-name=j,jobset.sigs.k8s.io/replicatedjob-name=model-initializer",
+                "j model-initializer",
+            ),
+            ("statefulset.kubernetes.io/pod-name=hvd-worker-0", "hvd-worker worker"),
             ("sirtaki/job=j,sirtaki/role=staging,job-name=j-staging", "j staging"),
         ] {
             assert_eq!(identity("pod", labels, None), expected, "{labels}");

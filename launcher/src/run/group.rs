@@ -12,6 +12,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_current_process_group, kill_process_group};
+use signal_hook::iterator::Signals;
+
+use super::console::say;
 
 pub const GUARD_COMMAND: &str = "guard-process-group";
 
@@ -75,10 +78,18 @@ impl Drop for Group {
 /// The guard's whole life.
 pub fn guard(ending: Ending) -> Result<()> {
     anyhow::ensure!(rustix::process::getpgrp() == rustix::process::getpid(), "this command is for `sirtaki run` alone");
-    // Reading the terminal from this group, as a rank might try to, sends these last two to all of it.
-    for signal in ENDING.into_iter().chain(PASSING).chain([Signal::TTIN, Signal::TTOU]) {
+    for signal in ENDING.into_iter().chain(PASSING) {
         signal_hook::flag::register(signal.as_raw(), Arc::default())?;
     }
+    // The kernel stops the whole group with one of these when a member asks for the terminal.
+    let mut stops = Signals::new([Signal::TTIN.as_raw(), Signal::TTOU.as_raw()])?;
+    std::thread::Builder::new().spawn(move || {
+        stops.forever().next();
+        // A terminal may be set to hold up writers in the background too.
+        std::thread::spawn(|| say("a rank has asked for the terminal, as a password prompt does, and cannot have it"));
+        std::thread::sleep(Duration::from_secs(1));
+        _ = [Signal::TERM, Signal::CONT].map(kill_current_process_group);
+    })?;
     io::stdout().write_all(b"\n")?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
     if ending == Ending::TerminateFirst {

@@ -5,7 +5,6 @@ use std::fs::Permissions;
 use std::io::{self, IsTerminal, Write};
 use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -22,7 +21,7 @@ use super::protocol::Failure;
 use super::shell::quote;
 use super::signals::{self, TIME_TO_EXIT};
 use super::{Plan, Variables, network};
-use crate::hostfile::Host;
+use crate::hostfile::{self, Format, Host};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flavor {
@@ -62,7 +61,8 @@ pub struct Mpirun<'a> {
 impl Mpirun<'_> {
     /// Returns the exit code.
     pub fn run(&self, plan: &Plan) -> Result<u8> {
-        let (script, here) = (script(plan)?, self.own_address(plan)?);
+        let (flavor, here) = (Flavor::of(self.program)?.0, self.own_address(plan)?);
+        let files = Files::write(flavor, plan)?;
         // With a rendezvous of the launcher's, a program that was built without MPI runs on several hosts too.
         allow_open_files(plan.size);
         let rendezvous = Rendezvous::bind((here, 0).into(), plan.size)?;
@@ -70,7 +70,10 @@ impl Mpirun<'_> {
         let meeting = meeting.filter(|(name, _)| !["SIRTAKI_RANK", "SIRTAKI_SIZE"].contains(name));
         let mut variables = plan.variables.clone();
         variables.extend(meeting.map(|(name, value)| (name.into(), value.into())));
-        let words = self.command_line(Flavor::of(self.program)?.0, plan, &variables, script.as_deref(), Some(here))?;
+        let words = self.command_line(flavor, plan, &variables, &files, Some(here))?;
+        if flavor != Flavor::OpenMpi && self.flags.is_empty() {
+            try_hosts(plan)?;
+        }
 
         let (events, inbox) = unbounded();
         let from_signals = events.clone();
@@ -78,7 +81,8 @@ impl Mpirun<'_> {
         // mpirun gives its ranks process groups of their own, so only mpirun can end them.
         let group = Group::new(&plan.program, Ending::TerminateFirst)?;
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).envs(&variables);
+        // Keeps ssh from asking on the terminal, where it would wait for ever.
+        command.args(&words[1..]).envs(&variables).envs([("SSH_ASKPASS_REQUIRE", "force"), ("SSH_ASKPASS", "false")]);
         command.stdin(if io::stdin().is_terminal() { Stdio::null() } else { Stdio::inherit() });
         let mut mpirun = group.spawn(&mut command).with_context(|| format!("could not start {:?}", self.program))?;
         std::thread::Builder::new().spawn(move || events.send(Ok(mpirun.wait())))?;
@@ -102,11 +106,11 @@ impl Mpirun<'_> {
 
     /// What `run` would do, as a line for a shell. The launcher's rendezvous is no part of it.
     pub fn describe(&self, plan: &Plan) -> Result<OsString> {
-        let (flavor, script) = (Flavor::of(self.program)?.0, script(plan)?);
-        let here = self.own_address(plan).ok();
-        let mut words = self.command_line(flavor, plan, &plan.variables, script.as_deref(), here)?;
-        if let Some(script) = script {
-            say(format_args!("{} is left for this command to use", script.keep()?.display()));
+        let (flavor, here) = (Flavor::of(self.program)?.0, self.own_address(plan).ok());
+        let files = Files::write(flavor, plan)?;
+        let mut words = self.command_line(flavor, plan, &plan.variables, &files, here)?;
+        for file in files.script.into_iter().chain(files.hosts) {
+            say(format_args!("{} is left for this command to use", file.keep()?.display()));
         }
         let new = plan.variables.iter().filter(|(name, value)| std::env::var_os(name).as_ref() != Some(value));
         let new: Vec<_> = new.map(|(name, value)| OsString::from_iter([name, OsStr::new("="), value])).collect();
@@ -129,13 +133,13 @@ impl Mpirun<'_> {
         }
     }
 
-    /// It names `variables`, and mpirun takes their values from its environment. `script` stands in for ssh.
+    /// It names `variables`, and mpirun takes their values from its environment.
     fn command_line(
         &self,
         flavor: Flavor,
         plan: &Plan,
         variables: &Variables,
-        script: Option<&Path>,
+        Files { script, hosts: hostfile }: &Files,
         here: Option<IpAddr>,
     ) -> Result<Vec<OsString>> {
         if let Some(Host { name, .. }) = plan.hosts.iter().find(|host| host.name.contains(':')) {
@@ -146,10 +150,12 @@ impl Mpirun<'_> {
         let is_one_host = plan.remote_hosts().next().is_none();
         let mut words = vec![self.program.to_owned()];
         // mpirun refuses a setting that comes twice, so the user's replaces ours.
+        let is_given =
+            |key: &str| self.flags.iter().filter_map(|it| it.to_str()).any(|it| it.trim_start_matches('-') == key);
         let mut add = |flag: &[&str], value: &OsStr| {
             let key = flag[flag.len() - 1].trim_start_matches('-');
-            let is_same = |own: &OsString| own.to_str().is_some_and(|own| own.trim_start_matches('-') == key);
-            if key == "x" || !self.flags.iter().any(is_same) {
+            let opposite = key.replace("include", "exclude");
+            if key == "x" || !is_given(key) && !is_given(&opposite) {
                 words.extend(flag.iter().map(OsString::from).chain(Some(value.into()).filter(|_| !value.is_empty())));
             }
         };
@@ -166,6 +172,10 @@ impl Mpirun<'_> {
                 // Otherwise it cuts names at the first dot.
                 add(&["--mca", "orte_keep_fqdn_hostnames"], "1".as_ref());
             }
+            if hosts.contains('@') {
+                // Its usual way of abbreviating the list refuses a user.
+                add(&["--mca", "regx"], "naive".as_ref());
+            }
             if let Some(script) = script {
                 // Its daemons crash unless the first word is a program on their hosts too.
                 add(&["--mca", "plm_rsh_agent"], &OsString::from_iter(["/bin/sh ".as_ref(), script.as_os_str()]));
@@ -180,7 +190,10 @@ impl Mpirun<'_> {
             }
             variables.keys().for_each(|name| add(&["-x"], name));
         } else {
-            add(&["-hosts"], hosts.as_ref());
+            match hostfile {
+                Some(path) => add(&["-machinefile"], path.as_ref()),
+                None => add(&["-hosts"], hosts.as_ref()),
+            }
             if let Some(script) = script {
                 let flag = if flavor == Flavor::Intel { "-bootstrap" } else { "-launcher" };
                 add(&[flag], "rsh".as_ref());
@@ -200,15 +213,50 @@ impl Mpirun<'_> {
     }
 }
 
-fn script(plan: &Plan) -> Result<Option<TempPath>> {
-    let Some(text) = plan.remote_hosts().next().and(plan.shell.as_script()) else { return Ok(None) };
-    let file = tempfile::Builder::new().prefix("sirtaki-shell-").permissions(Permissions::from_mode(0o700)).tempfile();
-    let mut file = file.context("could not make a script for mpirun; set TMPDIR to a folder that is writable")?;
-    file.write_all(&text)?;
-    let path = file.into_temp_path();
-    let is_plain = !path.to_string_lossy().contains([' ', ':']);
-    ensure!(is_plain, "mpirun cannot start {}; set TMPDIR to a path without spaces and colons", path.display());
-    Ok(Some(path))
+/// What mpirun cannot be told on its command line.
+struct Files {
+    /// Stands in for ssh.
+    script: Option<TempPath>,
+    /// Intel MPI ignores the slots in `-hosts`.
+    hosts: Option<TempPath>,
+}
+
+impl Files {
+    fn write(flavor: Flavor, plan: &Plan) -> Result<Self> {
+        let write = |text: OsString| {
+            let file =
+                tempfile::Builder::new().prefix("sirtaki-").permissions(Permissions::from_mode(0o700)).tempfile();
+            let mut file = file.context("could not make a file for mpirun; set TMPDIR to a folder that is writable")?;
+            file.write_all(text.as_encoded_bytes())?;
+            let path = file.into_temp_path();
+            let is_plain = !path.to_string_lossy().contains([' ', ':']);
+            ensure!(is_plain, "mpirun cannot use {}; set TMPDIR to a path without spaces and colons", path.display());
+            Ok(path)
+        };
+        let script = plan.remote_hosts().next().and(plan.shell.as_script());
+        let hosts = (flavor == Flavor::Intel).then(|| hostfile::format(&plan.hosts, Format::Intel).into());
+        Ok(Self { script: script.map(write).transpose()?, hosts: hosts.map(write).transpose()? })
+    }
+}
+
+/// The mpirun of MPICH and Intel MPI waits for ever for a host that it could not reach. Flags of the user's own may
+/// give it another way there, which this does not know.
+fn try_hosts(plan: &Plan) -> Result<()> {
+    for some in plan.remote_hosts().collect::<Vec<_>>().chunks(64) {
+        let start = |host: &&Host| {
+            let words = plan.shell.run(&host.name, "exit 0".into());
+            let shell = Command::new(&words[0]).args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+            shell.with_context(|| format!("could not start {} to reach {}", words[0].display(), host.name))
+        };
+        let shells: Vec<_> = some.iter().map(start).collect();
+        let ends: Vec<_> = shells.into_iter().map(|shell| anyhow::Ok(shell?.wait()?)).collect();
+        for (host, end) in some.iter().zip(ends) {
+            if let Some(Failure { how, .. }) = Failure::of(end?) {
+                bail!("could not reach {}: its remote shell {how}", host.name);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// mpirun takes `:` for the start of another program and `--mca` for its own flag wherever they stand, and loses an

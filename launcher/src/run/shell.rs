@@ -37,17 +37,31 @@ impl Shell {
             script.push(part);
         }
         script.push(format!(" {AGENT_COMMAND} || exec sirtaki {AGENT_COMMAND}"));
+        self.run(host, script)
+    }
+
+    pub fn run(&self, host: &str, script: OsString) -> Vec<OsString> {
         let (before, between) = self.frame();
         before.into_iter().chain([host].iter().chain(between).map(Into::into)).chain([script]).collect()
     }
 
-    /// A script that behaves like rsh, for mpirun. `None` if mpirun's own use of ssh will do.
-    pub fn as_script(&self) -> Option<Vec<u8>> {
+    /// A script that mpirun can call like ssh. `None` if ssh itself will do.
+    pub fn as_script(&self) -> Option<OsString> {
         let (before, between) = self.frame();
-        let [before, between] = [quote(before), quote(between)];
-        let parts = [b"#!/bin/sh\nhost=$1\nshift\nexec ", before.as_bytes(), b" \"$host\" ", between.as_bytes()];
-        (!matches!(self, Self::Ssh(options) if options.is_empty()))
-            .then(|| [&parts.concat(), &b" \"$*\"\n"[..]].concat())
+        // Kubeflow's operator has mpirun put options for ssh before the host.
+        let (head, tail) = match self {
+            Self::Ssh(options) if options.is_empty() => return None,
+            Self::Ssh(_) => ("", r#""$@""#.to_owned()),
+            Self::Kubectl(_) => (
+                "while [ \"$1\" = -o ]; do shift 2; done\nhost=$1\nshift\n",
+                format!(r#""$host" {} "$*""#, between.join(" ")),
+            ),
+        };
+        Some(OsString::from_iter([
+            format!("#!/bin/sh\n{head}exec ").into(),
+            quote(before),
+            format!(" {tail}\n").into(),
+        ]))
     }
 }
 

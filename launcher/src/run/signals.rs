@@ -12,12 +12,31 @@ use super::group::{ENDING, PASSING};
 /// How long ranks get to exit after a signal that asks them to.
 pub const TIME_TO_EXIT: Duration = Duration::from_secs(10);
 
-/// From now on, they go to `handler`, on a thread of its own.
+/// After that, how long the launcher gets, whose output may have no reader.
+const TIME_TO_FINISH: Duration = Duration::from_secs(3);
+
+/// From now on, they go to `handler`, on a thread of its own. Under `nohup`, `SIGHUP` stays ignored.
 pub fn catch(handler: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
-    let mut signals = Signals::new(ENDING.into_iter().chain(PASSING).map(Signal::as_raw))?;
-    std::thread::Builder::new()
-        .spawn(move || signals.forever().filter_map(Signal::from_named_raw).for_each(handler))?;
+    let wanted = ENDING.into_iter().chain(PASSING).filter(|&signal| signal != Signal::HUP || !is_ignored(signal));
+    let mut signals = Signals::new(wanted.map(Signal::as_raw))?;
+    std::thread::Builder::new().spawn(move || {
+        for signal in signals.forever().filter_map(Signal::from_named_raw) {
+            if ENDING.contains(&signal) {
+                std::thread::spawn(move || {
+                    std::thread::sleep(TIME_TO_EXIT + TIME_TO_FINISH);
+                    std::process::exit(exit_code(signal.as_raw()).into());
+                });
+            }
+            handler(signal);
+        }
+    })?;
     Ok(())
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
 /// Does what `SIGTSTP` would have done, had it not been caught.

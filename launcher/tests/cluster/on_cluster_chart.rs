@@ -23,7 +23,7 @@ fn a_release_stages_its_data_trains_and_leaves_nothing() {
     chown(shared.path(), Some(1000), Some(1000)).unwrap();
     ns.claim("files", shared.path());
     let values = json!({
-        "workers": 2, "command": ["fashion-mnist", "--data", "/shared/data", "--epochs", 1, "--steps", 100],
+        "workers": 2, "command": ["fashion-mnist", "--data", "/shared/data", "--epochs", "1", "--steps", "100"],
         "storage": {"kind": "claim", "claim": "files"},
         "staging": {"source": "s3://fashion-mnist", "image": "localhost/sirtaki:1"},
     });
@@ -42,15 +42,14 @@ fn a_release_stages_its_data_trains_and_leaves_nothing() {
 fn the_chart_makes_what_submit_makes_and_its_options_are_valid() {
     let ns = Namespace::new("chart");
     for (kind, gpus) in [("job", 0), ("job", 4), ("mpijob", 4)] {
-        let command = [&["run", "1000000"], &AWKWARD[..]].concat();
-        let mut values = json!({
-            "kind": kind, "workers": 2, "gpus": gpus, "resources": {"cpu": 8}, "command": command,
-            "env": {"A": "$(B): no"}, "secretEnv": {"KEY": "s"}, "nodeSelector": {"big": true}, "serviceAccount": "me",
+        let command = [&["run"], &AWKWARD[..]].concat();
+        let values = json!({
+            "kind": kind, "workers": 2, "gpus": gpus, "resources": {"cpu": 8, "memory": 8_000_000_000_u64}, "command": command,
+            "env": {"A": "$(B): no"}, "secretEnv": {"KEY": "s"}, "nodeSelector": {"big": "true"}, "serviceAccount": "me",
             "volumes": [{"claim": "d", "path": "/data", "readOnly": true}, {"claim": "c", "path": "/checkpoints"}],
         });
-        values["command"][1] = 1_000_000.into();
         let flags = format!(
-            "--kind {kind} --workers 2 --gpus {gpus} --cpu 8 --secret-env s:KEY --node-selector big=true --data d
+            "--kind {kind} --workers 2 --gpus {gpus} --cpu 8 --memory 8000000000 --secret-env s:KEY --node-selector big=true --data d
              --checkpoints c --service-account me --label app.kubernetes.io/managed-by=Helm --dry-run -e"
         );
         let mut submit = ns.submitter(&format!("submit mnist {IMAGE} {flags}"));
@@ -81,10 +80,11 @@ fn the_chart_makes_what_submit_makes_and_its_options_are_valid() {
     }
     for (values, cause) in [
         (json!({}), "there is nothing to run"),
+        (json!({"command": ["python", 3.10]}), "/command/1"),
         (json!({"command": ["a"], "workers": 0}), "/workers"),
         (json!({"command": ["a"], "wokers": 2}), "wokers"),
         (json!({"command": ["a"], "resources": {"memory": "1GB"}}), "/resources/memory"),
-        (json!({"command": ["a"], "env": {"SIRTAKI_RANK": 1}}), "SIRTAKI_RANK"),
+        (json!({"command": ["a"], "env": {"SIRTAKI_RANK": "1"}}), "SIRTAKI_RANK"),
         (json!({"command": ["a"], "storage": {"kind": "efs"}}), "/storage/efs/fileSystemId"),
         (json!({"jupyter": {"enabled": true}}), "set storage.kind"),
     ] {

@@ -10,7 +10,8 @@ use crate::support::*;
 fn a_submitted_job_trains_and_leaves_nothing() {
     let ns = Namespace::new("train");
     ns.claim("images", "/usr/share/datasets/fashion-mnist".as_ref());
-    let submit = format!("submit mnist {IMAGE} --workers 2 --data images -- fashion-mnist --data /data --epochs 1 --steps 100");
+    let submit =
+        format!("submit mnist {IMAGE} --workers 2 --data images -- fashion-mnist --data /data --epochs 1 --steps 100");
     ns.submitter(&submit).run().success();
     ns.submitter(&submit).run().fails_with(&["has a job mnist already"]);
     assert_trained(&ns.submitter("logs -f mnist").run().success());
@@ -29,7 +30,7 @@ fn a_submitted_job_trains_and_leaves_nothing() {
 #[test]
 #[ignore = "needs the test cluster"]
 fn text_stays_text_and_a_worker_may_have_several_ranks() {
-    let (ns, value) = (Namespace::new("text"), format!(" {}\n", AWKWARD.concat()));
+    let (ns, value) = (Namespace::new("text"), format!("\t{}\n", AWKWARD.concat()));
     let mut submit = ns.submitter(&format!("submit words {IMAGE} --workers 2 --slots 2 --dry-run -e"));
     let script = r#"sirtaki-bench --sizes 1MiB --rounds 1 && printf '<%s>' "$@" "$A""#;
     let yaml = submit.args([&format!("A={value}"), "--", "sh", "-c", script, "sh"]).args(AWKWARD).run().success();

@@ -20,6 +20,17 @@ fn make_pod(ns: &Namespace, name: &str, role: &str, mut pod: Value) {
         json!([{"name": "ssh", "secret": {"secretName": "pi"}}, {"name": "mpi", "configMap": {"name": "pi"}}]);
     spec["containers"][0]["volumeMounts"] =
         json!([{"name": "ssh", "mountPath": "/etc/sirtaki-ssh"}, {"name": "mpi", "mountPath": "/etc/mpi"}]);
+    if name == "pi-launcher" {
+        let variables = pod["spec"]["containers"][0]["env"].as_array_mut().unwrap();
+        for (name, value) in [
+            ("orte_keep_fqdn_hostnames", "true"),
+            ("orte_default_hostfile", "/etc/mpi/hostfile"),
+            ("orte_set_default_slots", "2"),
+            ("plm_rsh_args", "-o ConnectionAttempts=10"),
+        ] {
+            variables.push(json!({"name": format!("OMPI_MCA_{name}"), "value": value}));
+        }
+    }
     ns.create(pod);
 }
 
