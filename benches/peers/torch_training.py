@@ -43,7 +43,7 @@ def main() -> None:
         optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
 
     for _ in range(2):
-        batches = torch.randperm(len(labels)).split(BATCH)[:-1]
+        batches = torch.split(torch.randperm(len(labels)), BATCH)[:-1]
         start = time.perf_counter()
         for batch in batches:
             own = batch[rank::size]

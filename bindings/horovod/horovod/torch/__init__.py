@@ -3,7 +3,6 @@
 import sys
 
 from sirtaki.torch import *
-from sirtaki.torch import __all__ as __all__
 from sirtaki.torch import compression, functions, mpi_ops, optimizer, sync_batch_norm
 
 for _module in (compression, functions, mpi_ops, optimizer, sync_batch_norm):

@@ -9,31 +9,11 @@
 `sirtaki.torch`, `sirtaki.tensorflow` and `sirtaki.keras` have Horovod's interfaces.
 """
 
-from sirtaki import _basics, _native
-from sirtaki._arrays import (
-    allgather,
-    allgather_async,
-    allreduce,
-    allreduce_,
-    allreduce_async,
-    allreduce_async_,
-    alltoall,
-    alltoall_async,
-    broadcast,
-    broadcast_,
-    broadcast_async,
-    broadcast_async_,
-    reducescatter,
-    reducescatter_async,
-)
+from sirtaki import _native
+from sirtaki._arrays import *
 from sirtaki._basics import *
-from sirtaki._operations import poll, synchronize
-from sirtaki._run import run
+from sirtaki._operations import poll as poll
+from sirtaki._operations import synchronize as synchronize
+from sirtaki._run import run as run
 
 __version__ = _native.VERSION
-__all__ = [
-    "allgather", "allgather_async", "allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "alltoall",
-    "alltoall_async", "broadcast", "broadcast_", "broadcast_async", "broadcast_async_", "poll", "reducescatter",
-    "reducescatter_async", "run", "synchronize",
-]  # fmt: skip
-__all__ += _basics.__all__

@@ -11,6 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from sirtaki._operations import Average, start, synchronize
 from sirtaki._sets import ProcessSet, global_process_set
 
+__all__ = [
+    "allgather", "allgather_async", "allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "alltoall",
+    "alltoall_async", "broadcast", "broadcast_", "broadcast_async", "broadcast_async_", "reducescatter",
+    "reducescatter_async",
+]  # fmt: skip
+
 Array = NDArray[Any]
 G = global_process_set
 

@@ -80,9 +80,9 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Waits for an operation and returns its result, or None if the handle is not that of one in flight."""
-    job = _state.job
-    entry = job and job.in_flight.get(handle)
-    if not job or not entry:
+    job = _state.job or _state.for_operation()
+    entry = job.in_flight.get(handle)
+    if entry is None:
         return None
     try:
         result = entry[0].wait()

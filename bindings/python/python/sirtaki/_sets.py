@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from sirtaki import _state
 
@@ -34,6 +34,10 @@ class ProcessSet:
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """The global set unpickles as itself."""
+        return "global_process_set" if self is global_process_set else (ProcessSet, (self.ranks,))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ProcessSet:
         """A copy of a model or an optimizer goes on using the registered set."""

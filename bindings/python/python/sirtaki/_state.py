@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from typing import TYPE_CHECKING, Any, Callable
 
 from sirtaki import _native
@@ -22,6 +22,8 @@ class Job:
         self.in_flight: dict[int, tuple[_native.Pending[Any], Callable[[Any], Any], ProcessSet, str]] = {}
         # The latest handle that the program has waited for.
         self.latest_seen = -1
+        # How many optimizers' parameters have had each name, by their set's ranks. Two models may both have an `fc.bias`.
+        self.name_counts: Counter[tuple[tuple[int, ...], str]] = Counter()
         # Barriers and joins, by their set and kind. After Ctrl-C, the next call goes on with the same one.
         self.meetings: dict[tuple[ProcessSet, str], int] = {}
 

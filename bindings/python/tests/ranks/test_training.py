@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import time
 
 import pytest
@@ -73,7 +74,9 @@ def check(model, make=sgd, zero=None, tolerance=None, scale=1, **options):
     assert model.unused.weight.grad is None
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"])
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+)
 def test_every_optimizer_with_unused_parameters(name):
     check(Net(), lambda parameters: getattr(torch.optim, name)(parameters, lr=0.01))
 
@@ -99,18 +102,48 @@ def test_every_option():
 
 
 def test_gradients_travel_during_the_backward_pass():
-    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(3)))
     optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
 
     def wait_for_the_last_layer(_):
         deadline = time.monotonic() + 60
-        while model[1].bias.grad != (hvd.size() - 1) / 2:
+        while model[2].bias.grad != (hvd.size() - 1) / 2:
             assert time.monotonic() < deadline
 
     hidden = model[0](torch.ones(1))
     hidden.register_hook(wait_for_the_last_layer)
-    (model[1](hidden) * hvd.rank()).backward()
+    (model[1:](hidden) * hvd.rank()).backward()
     optimizer.step()
+
+
+def test_a_gradient_that_the_backward_pass_still_reads_is_not_overwritten():
+    def slow_loss(net, rank):
+        scaled = net[0](torch.ones(1, 1).double()) * (rank + 1)
+        scaled.register_hook(lambda _: time.sleep(0.02))
+        return (scaled + net[1].bias.unsqueeze(0)).square().sum()
+
+    optimizer, alone, plain = pair(model := nn.ModuleList([nn.Linear(1, 4), nn.Linear(1, 4)]).double())
+    train(optimizer, lambda _: slow_loss(model, hvd.rank()))
+    train(plain, lambda _: sum(slow_loss(alone, rank) for rank in range(hvd.size())) / hvd.size())
+    assert_matches(model, alone)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])
+def test_a_copy_of_a_model_and_its_optimizer_is_distributed_too(duplicate):
+    optimizer, alone, plain = pair(model := Net(), groups=2)
+    train(optimizer, lambda step: model(step, hvd.rank()), [0])
+    model, optimizer = duplicate((model, optimizer))
+    train(optimizer, lambda step: model(step, hvd.rank()), [1])
+    train(plain, lambda step: whole_loss(alone, step), [0, 1])
+    assert_matches(model, alone)
+
+
+def test_a_scheduler_from_before_the_wrapping_outlasts_a_broadcast():
+    inner = sgd(Net().parameters())
+    schedule, optimizer = torch.optim.lr_scheduler.ExponentialLR(inner, 0.5), hvd.DistributedOptimizer(inner)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    inner.step(), schedule.step()
+    assert optimizer.param_groups[0]["lr"] == 0.05
 
 
 def test_accumulation_and_clipping():
@@ -134,12 +167,14 @@ def test_two_alternating_optimizers(zeroed):
             for turn, (net, optimizer) in enumerate(zip(nets, optimizers)):
                 (net if zeroed == "model" else optimizer).zero_grad(set_to_none="in place" not in zeroed)
                 fake = nets[1](torch.cat([batch(step, rank) for rank in ranks]))
-                (nets[0](fake) - 1 if turn else nets[0](fake.detach())).square().mean().backward()
+                for target in [1] if turn else [0, 2]:
+                    (nets[0](fake if turn else fake.detach()) - target).square().mean().backward()
                 optimizer.step()
 
     # Their parameters have the same names.
     nets = [nn.Linear(3, 3).double() for _ in range(2)]
     optimizers, alone, plain = zip(*map(pair, nets))
+    optimizers[0].set_backward_passes_per_step(2)
     play(nets, optimizers, [hvd.rank()])
     play(alone, plain, range(hvd.size()))
     assert_matches(nn.ModuleList(nets), nn.ModuleList(alone))
@@ -161,7 +196,7 @@ def test_a_checkpoint_that_only_the_root_loads():
     def adam(parameters):
         return torch.optim.AdamW(parameters, weight_decay=0.1)
 
-    alone, saved = Net(), io.BytesIO()
+    alone, saved = Net().to(memory_format=torch.channels_last), io.BytesIO()
     plain = adam(alone.parameters())
     plain.param_groups[0]["lr"] = 0.05
     train(plain, lambda step: whole_loss(alone, step))
@@ -174,6 +209,7 @@ def test_a_checkpoint_that_only_the_root_loads():
     hvd.broadcast_parameters(model.state_dict(), root_rank=1)
     hvd.broadcast_optimizer_state(optimizer, root_rank=1)
     assert_matches(model, alone, atol=0, rtol=0)
+    assert optimizer.state[model.conv.weight]["exp_avg"].stride() == alone.conv.weight.stride()
     assert all((parameter.grad is not None) == parameter.requires_grad for parameter in model.parameters())
     train(optimizer, lambda step: model(step, hvd.rank()))
     train(plain, lambda step: whole_loss(alone, step))
@@ -239,6 +275,10 @@ def test_a_process_set_trains_apart():
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), process_set=others)
     train(optimizer, lambda _: weight.sum() * (hvd.rank() or 9), [0])
     assert weight == (-hvd.size() / 2 if hvd.rank() else -9)
+    # Only the members have used that name.
+    other = torch.zeros(1, requires_grad=True)
+    train(hvd.DistributedOptimizer(torch.optim.SGD([other], lr=1), op=hvd.Sum), lambda _: other.sum(), [0])
+    assert other == -hvd.size()
 
 
 def test_layouts_that_differ_are_an_error(monkeypatch):
@@ -258,6 +298,19 @@ def test_misuse():
         optimizer.zero_grad()
     with pytest.raises(AssertionError, match="backward_passes_per_step"):
         model(torch.ones(1)).backward()
+    with pytest.raises(AssertionError, match="skip_synchronize"), optimizer.skip_synchronize():
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    for change in [
+        lambda: nn.utils.clip_grad_norm_(model.weight, 1),
+        lambda: setattr(model.weight, "grad", 2 * model.weight.grad),
+        lambda: setattr(model.weight.grad, "data", 2 * model.weight.grad.data),
+    ]:
+        optimizer.zero_grad()
+        model(torch.ones(1)).backward()
+        change()
+        with pytest.raises(AssertionError, match="changed while"):
+            optimizer.step()
     optimizer.synchronize()
     with pytest.warns(UserWarning, match=r"optimizer.step\(\) called without optimizer.skip_synchronize\(\)"):
         optimizer.step()

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import weakref
 import zlib
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sirtaki import _arrays
+from sirtaki import _arrays, _state
 from sirtaki._operations import Max, synchronize
 from sirtaki._sets import ProcessSet
 from sirtaki.torch import _submit
@@ -33,17 +33,14 @@ class _Slot:
     """What all optimizers of one parameter share. It must not refer to the parameter, which would then never be freed."""
 
     all: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
-    # Two models may both have an `fc.weight`.
-    name_counts: ClassVar[Counter[str]] = Counter()
 
-    def __init__(self, name: str) -> None:
-        earlier = self.name_counts[name]
-        self.name_counts[name] += 1
-        self.name = f"{name} #{earlier + 1}" if earlier else name
+    def __init__(self) -> None:
         # The reducer that was last made or had its gradients zeroed.
         self.owner: Callable[[], Reducer | None] = lambda: None
         self.has_hook = False
         self.passes = 0
+        # What the passes so far have added to.
+        self.gradient: Callable[[], Tensor | None] = lambda: None
 
     def on_gradient(self, parameter: Tensor) -> None:
         owner = self.owner()
@@ -58,8 +55,26 @@ class _Unit:
         self.name, self.parameters = name, parameters
         self.ready = 0
         self.waits: list[Callable[[], object]] = []
-        self.sent: list[Tensor] = []
+        # Each parameter with the gradient that is in flight, and a mark of its contents.
+        self.sent: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
         self.launched_at = -1
+
+
+# Old builds without CUDA lack the function. In them, the count follows the pointer to the virtual table.
+_use_count = getattr(torch._C, "_storage_Use_Count", lambda address: ctypes.c_uint32.from_address(address + 8).value)
+
+
+def _mark(gradient: Tensor) -> tuple[int, int]:
+    return gradient._version, 0 if gradient.is_sparse else gradient.data_ptr()
+
+
+def _is_shared(gradient: Tensor | None) -> bool:
+    """Autograd may make `.grad` a view of memory that the rest of the backward pass has yet to read."""
+    if gradient is None or gradient.is_sparse:
+        return False
+    storage = gradient.untyped_storage()
+    # The tensor holds one reference, and `storage` another.
+    return bool(_use_count(storage._cdata) > 2)
 
 
 class Reducer:
@@ -72,16 +87,22 @@ class Reducer:
         self.options = (*options[:3], BUILT_IN.get(compression, 0))
         self.passes, self.sparse_as_dense, self.process_set = passes, is_dense, process_set
         self.slots: dict[Tensor, _Slot] = {}
+        self.names: dict[Tensor, str] = {}
         self.unit_of: dict[_Slot, _Unit] = {}
         self.units: list[_Unit] = []
+        self.deferred: _Unit | None = None
         self.is_synchronized = False
 
     def add(self, names: dict[Tensor, str], groups: Sequence[Sequence[Tensor]] = ()) -> None:
+        counts = _state.for_operation().name_counts
         for parameter, name in names.items():
-            self.slots[parameter] = _Slot.all.get(parameter) or _Slot.all.setdefault(parameter, _Slot(name))
+            key = (tuple(self.process_set.ranks), name)
+            counts[key] += 1
+            self.names[parameter] = f"{name} #{counts[key]}" if counts[key] > 1 else name
+            self.slots[parameter] = _Slot.all.setdefault(parameter, _Slot())
         grouped = {parameter for group in groups for parameter in group}
         for group in [*filter(None, groups), *([parameter] for parameter in names if parameter not in grouped)]:
-            self.units.append(_Unit(self.slots[group[0]].name, list(group)))
+            self.units.append(_Unit(self.names[group[0]], list(group)))
             self.unit_of.update((self.slots[parameter], self.units[-1]) for parameter in group)
         self.claim()
 
@@ -95,24 +116,42 @@ class Reducer:
                 slot.has_hook = True
         for unit in self.units:
             unit.ready = 0
-        self.is_synchronized = False
+        self.is_synchronized, self.deferred = False, None
 
     def on_gradient(self, parameter: Tensor, slot: _Slot) -> None:
         unit = self.unit_of[slot]
         if slot.passes >= self.passes:
             # A GAN's discriminator also gets gradients in the generator's step, which the program then throws away.
-            if not self._is_by_product(unit) or any(parameter.grad is sent for sent in unit.sent):
+            if not self._is_by_product(unit) or any(parameter.grad is sent for _, sent, _ in unit.sent):
                 raise AssertionError(
-                    f"{slot.name} got more than backward_passes_per_step={self.passes} gradients before step(); "
+                    f"{self.names[parameter]} got more than backward_passes_per_step={self.passes} gradients before step(); "
                     "raise that number to accumulate them"
                 )
             self.discard()
+        elif slot.passes and parameter.grad is not slot.gradient():
+            slot.passes = 0
+        if self.passes > 1:
+            slot.gradient = weakref.ref(parameter.grad)  # type: ignore[arg-type, unused-ignore]
         slot.passes += 1
         self.is_synchronized = False
         if slot.passes == self.passes:
             unit.ready += 1
             if unit.ready == len(unit.parameters):
-                self._launch(unit, unit.parameters)
+                self._launch_soon(unit)
+
+    def _launch_soon(self, unit: _Unit) -> None:
+        """Memory that is shared now is mostly free a moment later, which saves the copy."""
+        self._launch_deferred()
+        if any(_is_shared(parameter.grad) for parameter in unit.parameters):
+            self.deferred = unit
+            torch.autograd.Variable._execution_engine.queue_callback(self._launch_deferred)
+        else:
+            self._launch(unit, unit.parameters, is_unshared=True)
+
+    def _launch_deferred(self) -> None:
+        unit, self.deferred = self.deferred, None
+        if unit is not None:
+            self._launch(unit, unit.parameters)
 
     def _is_by_product(self, unit: _Unit) -> bool:
         return unit.launched_at < Reducer.last_step_at
@@ -124,10 +163,13 @@ class Reducer:
             reducer.discard()
         self.claim()
 
-    def discard(self) -> None:
+    def is_in_flight(self) -> bool:
+        return any(unit.waits for unit in self.units)
+
+    def discard(self, *, everything: bool = False) -> None:
         """Waits for the by-products, and leaves the parameters as if those had never been made."""
         for unit in self.units:
-            if unit.waits and self._is_by_product(unit):
+            if unit.waits and (everything or self._is_by_product(unit)):
                 gradients = [parameter.grad for parameter in unit.parameters]
                 self._finish(unit)
                 for parameter, gradient in zip(unit.parameters, gradients):
@@ -139,8 +181,9 @@ class Reducer:
 
     def synchronize(self) -> None:
         """Completes the reduction of every gradient that any rank has."""
+        self._launch_deferred()
         # Another optimizer of the same parameters may have got their hooks.
-        others = [other for other in self._other_owners() if any(unit.waits for unit in other.units)]
+        others = [other for other in self._other_owners() if other.is_in_flight()]
         for other in others:
             other.synchronize()
         done = {slot for other in others for slot in other.unit_of}
@@ -157,12 +200,20 @@ class Reducer:
                 for parameter in used:
                     self._complete(parameter, kind_of[parameter])
                 self._launch(unit, used)
+        sent = [entry for unit in self.units for entry in unit.sent]
+        changed = [it for it, gradient, mark in sent if it.grad is not gradient or _mark(gradient) != mark]
         try:
             for unit in self.units:
                 self._finish(unit)
         finally:
             synchronize(handle)
-        self.is_synchronized = True
+        if changed:
+            raise AssertionError(
+                f"the gradient of {self.names[changed[0]]} was changed while it was being reduced; call "
+                "optimizer.synchronize() before clipping or unscaling, and step() within optimizer.skip_synchronize()"
+            )
+        # A GradScaler may skip the step itself.
+        Reducer.last_step_at, self.is_synchronized = next(_clock), True
 
     def _kind(self, gradient: Tensor | None) -> int:
         if gradient is None:
@@ -180,28 +231,38 @@ class Reducer:
             )
             parameter.grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
-    def _launch(self, unit: _Unit, parameters: list[Tensor]) -> None:
+    def _launch(self, unit: _Unit, parameters: list[Tensor], *, is_unshared: bool = False) -> None:
         unit.launched_at, dense = next(_clock), []
         for parameter in parameters:
             gradient = parameter.grad
             assert gradient is not None
             if gradient.is_sparse and self.sparse_as_dense:
                 gradient = parameter.grad = gradient.to_dense()
-            unit.sent.append(gradient)
+            unit.sent.append((parameter, gradient, _mark(gradient)))
             if gradient.is_sparse:
                 unit.waits.append(self._start_sparse(parameter, gradient))
             else:
                 dense.append(gradient)
         if dense:
-            unit.waits.append(self._start_dense(unit.name, dense))
+            unit.waits.append(self._start_dense(unit.name, dense, is_unshared))
 
     def _start_sparse(self, parameter: Tensor, gradient: Tensor) -> Callable[[], None]:
-        wait = sparse_allreduce_async(gradient, self.slots[parameter].name, self.options[0], self.process_set)
+        wait = sparse_allreduce_async(gradient, self.names[parameter], self.options[0], self.process_set)
         return lambda: setattr(parameter, "grad", wait())
 
-    def _start_dense(self, name: str, gradients: list[Tensor]) -> Callable[[], object]:
-        if self.compression is not None:
-            return self._start_compressed(name, gradients, self.compression)
+    def _start_dense(self, name: str, gradients: list[Tensor], is_unshared: bool) -> Callable[[], object]:
+        own = gradients if is_unshared else [it.clone() if _is_shared(it) else it for it in gradients]
+        wait = self._start_in_place(name, own) if self.compression is None else self._start_compressed(name, own)
+
+        def wait_and_copy() -> None:
+            wait()
+            for gradient, reduced in zip(gradients, own):
+                if reduced is not gradient:
+                    gradient.detach().copy_(reduced)
+
+        return wait if own is gradients else wait_and_copy
+
+    def _start_in_place(self, name: str, gradients: list[Tensor]) -> Callable[[], object]:
         given = gradients[0] if len(gradients) == 1 else gradients
         if not all(gradient.is_contiguous() for gradient in gradients):
             # A gradient has its parameter's layout, such as channels_last, and can travel in it without a copy. With
@@ -212,7 +273,8 @@ class Reducer:
         handle = _submit.in_place("allreduce", given, name, self.process_set, self.options)
         return lambda: synchronize(handle)
 
-    def _start_compressed(self, name: str, gradients: list[Tensor], compression: Any) -> Callable[[], None]:
+    def _start_compressed(self, name: str, gradients: list[Tensor]) -> Callable[[], None]:
+        compression: Any = self.compression
         pairs = [compression.compress(gradient) for gradient in gradients]
         handle = _submit.in_place("allreduce", [tensor for tensor, _ in pairs], name, self.process_set, self.options)
 
@@ -228,7 +290,3 @@ class Reducer:
             self.slots[parameter].passes = 0
         for wait in waits:
             wait()
-
-    def after_step(self) -> None:
-        Reducer.last_step_at = next(_clock)
-        self.is_synchronized = False

@@ -21,7 +21,8 @@ Options = tuple[int, float, float, int]
 
 def _capsule(tensor: Tensor) -> Any:
     try:
-        return to_dlpack(tensor)
+        # The capsule holds a tensor and not its memory, which assigning to `tensor.data` would free.
+        return to_dlpack(tensor.detach())
     except (RuntimeError, BufferError) as error:
         # PyTorch 2.1 has no bool in DLPack, either way.
         if tensor.dtype is torch.bool and tensor.is_cpu:

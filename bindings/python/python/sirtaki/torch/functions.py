@@ -63,14 +63,15 @@ def broadcast_optimizer_state(
             if value.is_sparse:
                 return value.shape, value.dtype, value.device.type, pickle.dumps(value.cpu())
             tensors.append(value)
-            return value.shape, value.dtype, value.device.type, None
+            return value.shape, value.dtype, value.device.type, value.dim_order()
 
     class Filler(pickle.Unpickler):
         def persistent_load(self, outline: Any) -> Tensor:
-            shape, dtype, device, sparse = outline
-            if sparse is not None:
-                return torch.as_tensor(pickle.loads(sparse))
-            tensors.append(torch.empty(shape, dtype=dtype, device="cpu" if device == "cpu" else parameters[0].device))
+            shape, dtype, device, layout = outline
+            if isinstance(layout, bytes):
+                return torch.as_tensor(pickle.loads(layout))
+            device = "cpu" if device == "cpu" else parameters[0].device
+            tensors.append(torch.empty_permuted(shape, layout, dtype=dtype, device=device))
             return tensors[-1]
 
     outline = io.BytesIO()

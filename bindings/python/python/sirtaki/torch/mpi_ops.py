@@ -12,7 +12,6 @@ from typing import Any, Callable, cast
 import torch
 from torch import Tensor
 
-from sirtaki import _basics
 from sirtaki._basics import *
 from sirtaki._operations import Average, Sum, choose_op, poll, synchronize
 from sirtaki._sets import ProcessSet, global_process_set
@@ -26,7 +25,6 @@ __all__ = [
     "grouped_allreduce_async_", "grouped_reducescatter", "grouped_reducescatter_async", "poll", "reducescatter",
     "reducescatter_async", "sparse_allreduce_async", "synchronize",
 ]  # fmt: skip
-__all__ += _basics.__all__
 
 
 def _compressed(compression: Any, given: _submit.Tensors, run: Callable[[_submit.Tensors, int], Any]) -> Any:

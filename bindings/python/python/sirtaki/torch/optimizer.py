@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class _Distributed(Optimizer):
     _parameter_names: dict[Tensor, str]
     backward_passes_per_step: int
     process_set: ProcessSet
+    _arguments: tuple[Any, ...]
     _reducer: Reducer | None = None
     _should_synchronize = True
     _has_warned = False
@@ -51,26 +52,37 @@ class _Distributed(Optimizer):
             self._reducer.passes = passes
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        loss = None
-        if closure is not None:
+        def evaluate() -> Any:
             with torch.enable_grad():  # type: ignore[no-untyped-call, unused-ignore]
-                loss = closure()
-        if self._reducer is not None and self._should_synchronize:
-            if self._reducer.is_synchronized and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(), so "
-                    "the gradients are reduced twice",
-                    stacklevel=2,
-                )
-            self.synchronize()
-        result = self._local_step(**options) if closure is None else self._local_step(lambda: loss, **options)
+                loss = closure() if closure else None
+            if self._reducer is not None:
+                self._before_step(self._reducer)
+            return loss
+
+        # The first evaluation does not wait for the optimizer to ask, since it might not.
+        first = [evaluate()]
+        again = [lambda: first.pop() if first else evaluate()] if closure else []
+        result = self._local_step(*again, **options)
         if self._reducer is not None:
-            self._reducer.after_step()
+            self._reducer.is_synchronized = False
         return result
 
     # Otherwise PyTorch wraps it, and runs the step's hooks both here and in the optimizer's own class.
     step.hooked = True  # type: ignore[attr-defined]
+
+    def _before_step(self, reducer: Reducer) -> None:
+        if not self._should_synchronize:
+            if reducer.is_in_flight():
+                raise AssertionError("step() was called within skip_synchronize(), but synchronize() was not")
+            return
+        if reducer.is_synchronized and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(), so the "
+                "gradients are reduced twice",
+                stacklevel=4,
+            )
+        reducer.synchronize()
 
     def _local_step(self, *closure: Any, **options: Any) -> Any:
         return super().step(*closure, **options)
@@ -79,6 +91,25 @@ class _Distributed(Optimizer):
         if self._reducer is not None:
             self._reducer.before_zero_grad()
         super().zero_grad(*arguments, **options)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._reducer is not None:
+            self._reducer.discard(everything=True)
+            self._reducer.claim()
+        # A scheduler that was made before this optimizer sets the rates in these very objects.
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups):
+            group.update(loaded)
+        self.param_groups = groups
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A copy is distributed too."""
+        plain: Any = object.__new__(type(self).__bases__[1])
+        vars(plain).update(vars(self))
+        named = [(name, parameter) for parameter, name in self._parameter_names.items()]
+        compression, *others = self._arguments
+        return DistributedOptimizer, (plain, named, compression, self.backward_passes_per_step, *others)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -141,6 +172,7 @@ def DistributedOptimizer(
     new: Any = object.__new__(cls)
     # A scheduler puts a `step` on the instance, which leads to the old optimizer.
     new.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    new._arguments = (compression, op, gradient_predivide_factor, 0, parts, sparse_as_dense, process_set)
     new._parameter_names, new.process_set = names, process_set
     new.backward_passes_per_step = _checked_passes(backward_passes_per_step)
     _basics.size()

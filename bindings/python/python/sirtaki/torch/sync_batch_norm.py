@@ -28,15 +28,14 @@ class SyncBatchNorm(_BatchNorm):
         process_set: ProcessSet = global_process_set,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
-        # A model that is saved whole must not take the global set along.
-        self._process_set = None if process_set is global_process_set else process_set
+        self.process_set = process_set
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"the input must have at least 2 dimensions, and has {input.dim()}")
 
     def forward(self, input: Tensor) -> Tensor:
-        members = self._process_set or global_process_set
+        members = self.process_set
         if not self.training or _basics.size() == 1 or members.size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
