@@ -87,6 +87,8 @@ lint: test-packages
 
 bench:
 	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees
+	cargo build --release --locked -p sirtaki-launcher
+	python3 benches/hostfile.py target/release/sirtaki
 
 # With one GPU, NCCL must take the two ranks for hosts.
 ONE_GPU = env NCCL_HOSTID=rank$$SIRTAKI_RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1

@@ -5,6 +5,7 @@ mod object;
 mod query;
 mod selector;
 mod table;
+mod thinning;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

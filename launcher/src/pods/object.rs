@@ -4,6 +4,7 @@ use k8s_openapi::api::core::v1::{self, ContainerStatus, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 
+use super::thinning::thinned;
 use super::{Identity, Pod};
 use crate::error::{Error, Result};
 use crate::quantity;
@@ -50,6 +51,11 @@ pub fn from_json(text: &str) -> Result<Vec<Pod>> {
 }
 
 pub fn from_yaml(text: &str) -> Result<Vec<Pod>> {
+    // An error is to be about the text as it is.
+    thinned(text).and_then(|thin| all_of_yaml(&thin).ok()).map_or_else(|| all_of_yaml(text), Ok)
+}
+
+fn all_of_yaml(text: &str) -> Result<Vec<Pod>> {
     // The limit on the text's size bounds all but what aliases expand to, and their own limits stay.
     let options = serde_saphyr::options! { budget: None, with_snippet: false };
     let found = serde_saphyr::from_str_multiple_with_options(text, options);
@@ -132,7 +138,18 @@ mod tests {
 
     fn pod(mut pod: Value) -> Pod {
         pod["metadata"]["name"] = "p".into();
-        from_json(&pod.to_string()).unwrap().remove(0)
+        let pods = from_json(&pod.to_string()).unwrap();
+        assert_eq!(format!("{:?}", from_yaml(&serde_saphyr::to_string(&pod).unwrap()).unwrap()), format!("{pods:?}"));
+        pods[0].clone()
+    }
+
+    #[test]
+    fn thinning_loses_nothing_that_is_read() {
+        let text = include_str!("../../tests/pods/train.yaml").replace("    labels:\n", "    labels:\n      env: x\n");
+        let thin = thinned(&text).unwrap();
+        assert!(thin.len() < text.len() / 2);
+        assert_eq!(format!("{:?}", all_of_yaml(&thin).unwrap()), format!("{:?}", all_of_yaml(&text).unwrap()));
+        assert_eq!(thinned("metadata: {\n  other: 1, name: p }"), None);
     }
 
     #[test]
