@@ -1,0 +1,103 @@
+"""Turns this rank's gradients into those of all ranks, for the tape and the optimizer."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sirtaki import _basics
+from sirtaki._operations import Average
+from sirtaki._sets import ProcessSet
+from sirtaki.tensorflow.mpi_ops import grouped_allreduce
+
+# A tensor, IndexedSlices, or None.
+Gradient = Any
+
+
+def identity(variable: Any) -> int:
+    """The same for a variable of Keras and the one of TensorFlow inside it."""
+    return id(variable.value if isinstance(variable, keras.Variable) else variable)
+
+
+def check_groups(num_groups: int, groups: object) -> None:
+    """All gradients travel as one group, which holds whichever smaller ones the program asks for."""
+    if num_groups:
+        warnings.warn("num_groups= is deprecated; use groups=", DeprecationWarning, stacklevel=3)
+    if not (groups is None or isinstance(groups, (list, tuple)) or isinstance(groups, int) and groups >= 0):
+        raise ValueError(f"groups must be a number from 0, or lists of variables, not {groups!r}")
+
+
+@dataclass(eq=False)
+class Reducer:
+    compression: Any
+    sparse_as_dense: bool
+    op: int
+    predivide_factor: float
+    process_set: ProcessSet
+    scale_local_gradients: bool
+    # The variables that each rank trains by itself, by their identity.
+    local_variables: dict[int, Any] = field(default_factory=dict)
+    # A layer may have no weights until it is first called.
+    local_layers: list[keras.layers.Layer] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.predivide_factor != 1.0 and (self.op != Average or not self.predivide_factor > 0):
+            raise ValueError("gradient_predivide_factor must be above 0, and needs op=Average")
+
+    def add_local_variable(self, variable: Any) -> None:
+        self.local_variables[identity(variable)] = variable
+
+    def add_local_layers(self, layers: keras.layers.Layer | Iterable[keras.layers.Layer] | None) -> None:
+        for layer in layers if isinstance(layers, Iterable) else [] if layers is None else [layers]:
+            if not isinstance(layer, keras.layers.Layer):
+                raise ValueError(f"local_layers must be a Keras layer or a list of them, not {type(layer).__name__}")
+            self.local_layers.append(layer)
+
+    def local(self) -> dict[int, Any]:
+        """All variables that stay local, by their identity."""
+        return {**self.local_variables, **{identity(it): it for layer in self.local_layers for it in layer.weights}}
+
+    def is_alone(self) -> bool:
+        """Whether this rank has nobody to share its gradients with."""
+        _basics.size()
+        if self.process_set.included() is None:
+            raise ValueError(f"{self.process_set!r} is not registered; pass it to init() or to add_process_set()")
+        return not self.process_set.included() or len(self.process_set.ranks) == 1
+
+    def reduce(self, gradients: Sequence[Gradient], variables: Sequence[Any]) -> list[Gradient]:
+        if self.sparse_as_dense:
+            gradients = [tf.convert_to_tensor(it) if isinstance(it, tf.IndexedSlices) else it for it in gradients]
+        results, local = list(gradients), self.local()
+        if self.is_alone():
+            return results
+        shared = []
+        for index, (gradient, variable) in enumerate(zip(gradients, variables)):
+            if gradient is not None and identity(variable) not in local:
+                shared.append(index)
+            elif gradient is not None and self.scale_local_gradients:
+                results[index] = tf.math.scalar_mul(tf.cast(1 / len(self.process_set.ranks), gradient.dtype), gradient)
+        reduced = grouped_allreduce(
+            [gradients[index] for index in shared],
+            compression=self.compression,
+            op=self.op,
+            prescale_factor=1 / self.predivide_factor,
+            postscale_factor=self.predivide_factor,
+            process_set=self.process_set,
+            name=_name([it is None for it, variable in zip(gradients, variables) if identity(variable) not in local]),
+        )
+        for index, gradient in zip(shared, reduced):
+            results[index] = gradient
+        return results
+
+
+def _name(is_missing: list[bool]) -> str | None:
+    """Ranks that lack different gradients must fail, even if the shapes of the rest happen to agree."""
+    if not any(is_missing):
+        return None
+    return f"gradients, {sum(is_missing)} of them None ({zlib.crc32(bytes(is_missing)):08x})"

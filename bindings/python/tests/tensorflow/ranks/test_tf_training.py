@@ -1,0 +1,157 @@
+"""Training loops with the tape, the optimizer and batch normalization, against one process with all the data."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+from tf_models import ROWS, assert_matches, assert_same_on_all_ranks, batches, model
+
+import sirtaki.tensorflow as hvd
+
+
+def train(network, optimizer, rank, mode=lambda step: step, wrap=lambda tape: tape):
+    @mode
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(network(x, training=True) - y))
+        optimizer.apply(wrap(tape).gradient(loss, network.trainable_weights), network.trainable_weights)
+
+    for x, y in zip(*(np.split(it, 3) for it in batches(3, rank))):
+        step(tf.constant(x), tf.constant(y))
+    return network.weights
+
+
+def mean_rank():
+    return (hvd.size() - 1) / 2
+
+
+def gradients(tape, sources):
+    """Each is this rank's number, before the reduction."""
+    with tape:
+        loss = sum(tf.reduce_sum(source) for source in tf.nest.flatten(sources)) * hvd.rank()
+    return tape.gradient(loss, sources)
+
+
+@pytest.mark.parametrize("options", [{}, {"sparse_as_dense": True, "gradient_predivide_factor": 4.0, "groups": 2}])
+def test_the_tape_matches_one_process(mode, options):
+    network = model(seed=hvd.rank())
+    hvd.broadcast_variables(network.variables, 0)
+    weights = train(
+        network, keras.optimizers.SGD(0.1), hvd.rank(), mode, lambda it: hvd.DistributedGradientTape(it, **options)
+    )
+    assert_matches(weights, train(model(), keras.optimizers.SGD(0.1), None))
+
+
+def test_the_tape_records_and_keeps_the_structure_of_its_sources():
+    sources = {"a": tf.Variable(0.0), "b": [tf.Variable(0.0)]}
+    result = gradients(hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Max), sources)
+    assert result == {"a": hvd.size() - 1, "b": [hvd.size() - 1]}
+
+
+def test_a_source_that_only_some_ranks_use():
+    sources = [tf.Variable(0.0), tf.Variable(0.0)]
+    with hvd.DistributedGradientTape(tf.GradientTape(persistent=True), op=hvd.Sum) as tape:
+        first, either = 1 * sources[0], 1 * sources[hvd.rank() == 0]
+    assert tape.gradient(first, sources) == [hvd.size(), None]
+    assert tape.gradient(either, sources, unconnected_gradients="zero") == [hvd.size() - 1, 1]
+
+
+@pytest.mark.parametrize("should_scale", [True, False])
+def test_local_sources_are_not_reduced(should_scale):
+    layer, shared, local = keras.layers.Dense(1, use_bias=False), tf.Variable(0.0), tf.Variable(0.0)
+    tape = hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=layer, scale_local_gradients=should_scale)
+    tape.register_local_source(local)
+    layer.build([1, 1])
+    result = [float(tf.squeeze(it)) for it in gradients(tape, [shared, local, layer.kernel])]
+    own = hvd.rank() / hvd.size() if should_scale else hvd.rank()
+    assert_allclose(result, [mean_rank(), own, own], rtol=1e-6)
+
+
+def test_a_rank_outside_the_set_trains_alone(all_but_first):
+    tape = hvd.DistributedGradientTape(tf.GradientTape(), process_set=all_but_first)
+    assert gradients(tape, tf.Variable(0.0)) == (hvd.size() / 2 if hvd.rank() else 0)
+
+
+@pytest.mark.parametrize("should_average", [True, False])
+def test_passes_add_up_before_a_step(mode, should_average):
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": should_average}
+    optimizer, weight = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), **options), tf.Variable(0.0)
+    step, seen = mode(lambda it: optimizer.apply_gradients([(it, weight)])), []
+    for index in range(4):
+        step(tf.constant(-1.0 * (hvd.rank() + index)))
+        seen.append(float(weight))
+    first, second = (np.array([1, 5]) + 2 * mean_rank()) / (2 if should_average else 1)
+    assert_allclose(seen, [0, first, first, first + second], rtol=1e-6)
+    assert optimizer.iterations.numpy() == 2
+
+
+def test_adasum_combines_the_steps_and_not_the_gradients(mode):
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, clipvalue=1.0), op=hvd.Adasum)
+    weight = tf.Variable(tf.ones(hvd.size() + 1))
+    step = mode(lambda it: optimizer.apply([it], [weight]))
+    # Once clipped, the first are orthogonal and add up, and the second are equal.
+    step(5 * tf.one_hot(hvd.rank(), hvd.size() + 1))
+    step((2 + hvd.rank()) * tf.one_hot(hvd.size(), hvd.size() + 1))
+    assert_allclose(weight, np.zeros(hvd.size() + 1), atol=1e-6)
+
+
+@pytest.mark.parametrize("overflowing", [0, 1], ids=["shared", "local"])
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_an_overflow_on_one_rank_skips_the_step_on_all(mode, is_inside, overflowing):
+    scaled = keras.optimizers.LossScaleOptimizer
+    inner = keras.optimizers.SGD(1.0)
+    optimizer = (
+        scaled(hvd.DistributedOptimizer(inner), 8.0) if is_inside else hvd.DistributedOptimizer(scaled(inner, 8.0))
+    )
+    weights = [tf.Variable(0.0), tf.Variable(0.0)]
+    optimizer.register_local_var(weights[1])
+    step = mode(lambda it: optimizer.apply(tf.unstack(it), weights))
+    step(tf.one_hot(overflowing, 2, np.inf if hvd.rank() == 1 else 1.0, 1.0))
+    assert_array_equal(weights, [0, 0])
+    step(tf.fill([2], -4.0 * hvd.rank()))
+    assert_allclose(weights, [mean_rank(), hvd.rank() / hvd.size()], rtol=1e-6)
+    assert_same_on_all_ranks(optimizer.variables)
+
+
+def test_batch_normalization_matches_one_process(mode):
+    def network(normalization):
+        return model(0, keras.layers.Dense(3), normalization(momentum=0.5))
+
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
+    weights = train(network(hvd.SyncBatchNormalization), optimizer, hvd.rank(), mode)
+    assert_matches(weights, train(network(keras.layers.BatchNormalization), keras.optimizers.SGD(0.1), None))
+
+
+def test_batch_normalization_takes_masks_large_means_and_empty_batches():
+    whole = 1000 + np.random.default_rng(0).normal(size=(ROWS * hvd.size(), 3, 2)).astype(np.float32)
+    mask = whole[..., 0] > 999.5
+    rows = slice(ROWS * hvd.rank(), ROWS * (hvd.rank() + 1)) if hvd.rank() else slice(0)
+    result = hvd.SyncBatchNormalization(epsilon=0)(whole[rows], training=True, mask=tf.constant(mask[rows]))
+    counted = whole[ROWS:][mask[ROWS:]].astype(np.float64)
+    assert_allclose(result, (whole[rows] - counted.mean(0)) / counted.std(0), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backward_passes_per_step": 0}, "backward_passes_per_step"),
+        ({"gradient_predivide_factor": 2.0, "op": hvd.Sum}, "needs op=Average"),
+        ({"groups": -1}, "groups"),
+        ({"op": hvd.Adasum}, "use_ema"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        hvd.DistributedOptimizer(keras.optimizers.SGD(use_ema=True), **options)
+
+
+def test_bad_things_to_wrap_are_named():
+    with pytest.raises(ValueError, match="optimizer of Keras 3"):
+        hvd.DistributedOptimizer("adam")
+    with pytest.raises(ValueError, match="distributed already"):
+        hvd.DistributedOptimizer(hvd.DistributedOptimizer(keras.optimizers.SGD()))
+    with pytest.raises(ValueError, match="GradientTape"):
+        hvd.DistributedGradientTape(None)
+    with pytest.raises(ValueError, match="local_layers"):
+        hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=["dense"])
