@@ -160,6 +160,9 @@ impl Mpirun<'_> {
             }
         };
         add(&["-np"], size.as_ref());
+        if plan.is_like_horovod {
+            add(&[if flavor == Flavor::OpenMpi { "--tag-output" } else { "-l" }], "".as_ref());
+        }
         if flavor == Flavor::OpenMpi {
             add(&["-H"], hosts.as_ref());
             if rustix::process::geteuid().is_root() {

@@ -26,7 +26,9 @@ def main() -> None:
             flags.apply_config_file(options)
         if not command:
             raise ValueError("there is no command to run")
-        arguments = ["run", *translation.flags_for(options), "--", *command]
+        own = translation.flags_for(options)
+        # Only here may mpirun tag its output, which would break up the results of `horovod.run`.
+        arguments = ["run", *own, *(["--like-horovod"] if "--mpi" in own else []), "--", *command]
     except ValueError as error:
         parser.exit(2, f"horovodrun: {error}\n")
     if options.verbose:
