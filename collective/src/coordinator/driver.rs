@@ -172,6 +172,8 @@ impl State {
 
 impl Shared {
     fn run_in_background(&self) {
+        // Where every processor computes, each submission would otherwise interrupt the thread that is making the next.
+        os::policy::give_way();
         let mut state = self.state.lock();
         let mut seen = state.handovers;
         while state.ended.is_none() {
@@ -224,6 +226,10 @@ impl Shared {
             if self.nudge.take() {
                 let mut state = self.state.lock();
                 state.queue.drain(..).for_each(|submission| engine.submit(submission));
+                // A GPU must not wait for a time slice, and NCCL's threads would inherit the policy.
+                if self.job.device.get().is_some() {
+                    os::policy::stop_giving_way();
+                }
                 if state.is_leaving {
                     engine.leave();
                 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod exit;
 pub(crate) mod fork;
+pub(crate) mod policy;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

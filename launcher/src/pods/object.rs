@@ -52,7 +52,24 @@ pub fn from_json(text: &str) -> Result<Vec<Pod>> {
 
 pub fn from_yaml(text: &str) -> Result<Vec<Pod>> {
     // An error is to be about the text as it is.
-    thinned(text).and_then(|thin| all_of_yaml(&thin).ok()).map_or_else(|| all_of_yaml(text), Ok)
+    thinned(text).and_then(|thin| in_parallel(&thin)).map_or_else(|| all_of_yaml(text), Ok)
+}
+
+/// In thinned YAML, a dash in the first column starts one of the `items`.
+fn in_parallel(text: &str) -> Option<Vec<Pod>> {
+    let parts = std::thread::available_parallelism().map_or(1, |processors| processors.get().min(16));
+    let item_after =
+        |at: usize| text.as_bytes()[at..].windows(2).position(|it| it == b"\n-").map(|offset| at + offset + 1);
+    let starts = (1..parts).filter_map(|part| item_after(text.len() * part / parts));
+    let cuts: Vec<_> = [0].into_iter().chain(starts).chain([text.len()]).collect();
+    std::thread::scope(|threads| {
+        let read = |cut: &[usize]| {
+            let part = [if cut[0] == 0 { "" } else { "items:\n" }, &text[cut[0]..cut[1]]].concat();
+            threads.spawn(move || all_of_yaml(&part).ok())
+        };
+        let readers: Vec<_> = cuts.windows(2).filter(|cut| cut[0] < cut[1]).map(read).collect();
+        readers.into_iter().map(|reader| reader.join().ok()?).collect::<Option<Vec<_>>>().map(|all| all.concat())
+    })
 }
 
 fn all_of_yaml(text: &str) -> Result<Vec<Pod>> {
@@ -148,7 +165,7 @@ mod tests {
         let text = include_str!("../../tests/pods/train.yaml").replace("    labels:\n", "    labels:\n      env: x\n");
         let thin = thinned(&text).unwrap();
         assert!(thin.len() < text.len() / 2);
-        assert_eq!(format!("{:?}", all_of_yaml(&thin).unwrap()), format!("{:?}", all_of_yaml(&text).unwrap()));
+        assert_eq!(format!("{:?}", in_parallel(&thin).unwrap()), format!("{:?}", all_of_yaml(&text).unwrap()));
         assert_eq!(thinned("metadata: {\n  other: 1, name: p }"), None);
     }
 

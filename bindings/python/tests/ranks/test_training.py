@@ -102,7 +102,7 @@ def test_every_option():
 
 
 def test_gradients_travel_during_the_backward_pass():
-    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(3)))
+    model = nn.Sequential(nn.Linear(1, 600), nn.Linear(600, 600), nn.Linear(600, 1))
     optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
 
     def wait_for_the_last_layer(_):
@@ -116,11 +116,13 @@ def test_gradients_travel_during_the_backward_pass():
     optimizer.step()
 
 
-def test_a_gradient_that_the_backward_pass_still_reads_is_not_overwritten():
+def test_a_gradient_that_the_backward_pass_still_reads_is_not_overwritten(monkeypatch):
+    monkeypatch.setattr("sirtaki.torch._reducer._BURST_BYTES", 0)
+
     def slow_loss(net, rank):
         scaled = net[0](torch.ones(1, 1).double()) * (rank + 1)
         scaled.register_hook(lambda _: time.sleep(0.02))
-        return (scaled + net[1].bias.unsqueeze(0)).square().sum()
+        return (scaled + net[1].bias.unsqueeze(0) + net[1].weight.view(1, 4)).square().sum()
 
     optimizer, alone, plain = pair(model := nn.ModuleList([nn.Linear(1, 4), nn.Linear(1, 4)]).double())
     train(optimizer, lambda _: slow_loss(model, hvd.rank()))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sirtaki import _arrays, _state
-from sirtaki._operations import Max, synchronize
+from sirtaki import _state
+from sirtaki._operations import Max, start, synchronize
 from sirtaki._sets import ProcessSet
 from sirtaki.torch import _submit
 from sirtaki.torch._submit import Options
@@ -24,6 +24,10 @@ from sirtaki.torch.mpi_ops import sparse_allreduce_async
 
 # How a rank has a gradient. A sparse one adds its number of sparse dimensions.
 _ABSENT, _DENSE = 0, 1
+
+# Gradients leave in bursts of this size, and when the backward pass ends. Each burst wakes the coordinator's thread,
+# which takes longer than sending a small gradient does.
+_BURST_BYTES = 1 << 20
 
 # Orders the launches and steps of all optimizers.
 _clock = itertools.count()
@@ -51,8 +55,9 @@ class _Slot:
 class _Unit:
     """The parameters that are reduced as one operation: a group, or one alone."""
 
-    def __init__(self, name: str, parameters: list[Tensor]) -> None:
-        self.name, self.parameters = name, parameters
+    def __init__(self, name: str, parameters: list[Tensor], slots: list[_Slot]) -> None:
+        self.name, self.parameters, self.slots = name, parameters, slots
+        self.bytes = sum(it.numel() * it.element_size() for it in parameters)
         self.ready = 0
         self.waits: list[Callable[[], object]] = []
         # Each parameter with the gradient that is in flight, and a mark of its contents.
@@ -90,7 +95,9 @@ class Reducer:
         self.names: dict[Tensor, str] = {}
         self.unit_of: dict[_Slot, _Unit] = {}
         self.units: list[_Unit] = []
-        self.deferred: _Unit | None = None
+        # Units that are ready and wait for a burst.
+        self.held: list[_Unit] = []
+        self.held_bytes = 0
         self.is_synchronized = False
 
     def add(self, names: dict[Tensor, str], groups: Sequence[Sequence[Tensor]] = ()) -> None:
@@ -102,8 +109,9 @@ class Reducer:
             self.slots[parameter] = _Slot.all.setdefault(parameter, _Slot())
         grouped = {parameter for group in groups for parameter in group}
         for group in [*filter(None, groups), *([parameter] for parameter in names if parameter not in grouped)]:
-            self.units.append(_Unit(self.names[group[0]], list(group)))
-            self.unit_of.update((self.slots[parameter], self.units[-1]) for parameter in group)
+            unit = _Unit(self.names[group[0]], list(group), [self.slots[parameter] for parameter in group])
+            self.units.append(unit)
+            self.unit_of.update(dict.fromkeys(unit.slots, unit))
         self.claim()
 
     def claim(self) -> None:
@@ -116,7 +124,7 @@ class Reducer:
                 slot.has_hook = True
         for unit in self.units:
             unit.ready = 0
-        self.is_synchronized, self.deferred = False, None
+        self.is_synchronized, self.held, self.held_bytes = False, [], 0
 
     def on_gradient(self, parameter: Tensor, slot: _Slot) -> None:
         unit = self.unit_of[slot]
@@ -124,8 +132,8 @@ class Reducer:
             # A GAN's discriminator also gets gradients in the generator's step, which the program then throws away.
             if not self._is_by_product(unit) or any(parameter.grad is sent for _, sent, _ in unit.sent):
                 raise AssertionError(
-                    f"{self.names[parameter]} got more than backward_passes_per_step={self.passes} gradients before step(); "
-                    "raise that number to accumulate them"
+                    f"{self.names[parameter]} got more than backward_passes_per_step={self.passes} gradients "
+                    "before step(); raise that number to accumulate them"
                 )
             self.discard()
         elif slot.passes and parameter.grad is not slot.gradient():
@@ -137,20 +145,22 @@ class Reducer:
         if slot.passes == self.passes:
             unit.ready += 1
             if unit.ready == len(unit.parameters):
-                self._launch_soon(unit)
+                self._hold(unit)
 
-    def _launch_soon(self, unit: _Unit) -> None:
-        """Memory that is shared now is mostly free a moment later, which saves the copy."""
-        self._launch_deferred()
-        if any(_is_shared(parameter.grad) for parameter in unit.parameters):
-            self.deferred = unit
-            torch.autograd.Variable._execution_engine.queue_callback(self._launch_deferred)
-        else:
-            self._launch(unit, unit.parameters, is_unshared=True)
+    def _hold(self, unit: _Unit) -> None:
+        if not self.held:
+            torch.autograd.Variable._execution_engine.queue_callback(self._launch_held)
+        self.held.append(unit)
+        self.held_bytes += unit.bytes
+        if self.held_bytes >= _BURST_BYTES:
+            # Memory that is shared now is mostly free by the next hook, which saves the copy.
+            last = [self.held.pop()] if any(_is_shared(parameter.grad) for parameter in unit.parameters) else []
+            self._launch_held()
+            self.held, self.held_bytes = last, unit.bytes * len(last)
 
-    def _launch_deferred(self) -> None:
-        unit, self.deferred = self.deferred, None
-        if unit is not None:
+    def _launch_held(self) -> None:
+        units, self.held, self.held_bytes = self.held, [], 0
+        for unit in units:
             self._launch(unit, unit.parameters)
 
     def _is_by_product(self, unit: _Unit) -> bool:
@@ -181,7 +191,7 @@ class Reducer:
 
     def synchronize(self) -> None:
         """Completes the reduction of every gradient that any rank has."""
-        self._launch_deferred()
+        self._launch_held()
         # Another optimizer of the same parameters may have got their hooks.
         others = [other for other in self._other_owners() if other.is_in_flight()]
         for other in others:
@@ -190,7 +200,7 @@ class Reducer:
 
         kinds = np.array([self._kind(parameter.grad) for parameter in self.slots], np.uint8)
         name = f"which gradients go with {self.units[0].name}"
-        handle = _arrays.allreduce_async_(kinds, name=name, op=Max, process_set=self.process_set)
+        handle = start("allreduce", name, self.process_set, lambda _: kinds, [kinds.__dlpack__()], 0, (Max, 1, 1, 0))
         late = [unit for unit in self.units if not unit.waits]
         if late:
             # A parameter that no rank has used keeps its None, and the optimizer leaves it alone.
@@ -231,7 +241,7 @@ class Reducer:
             )
             parameter.grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
-    def _launch(self, unit: _Unit, parameters: list[Tensor], *, is_unshared: bool = False) -> None:
+    def _launch(self, unit: _Unit, parameters: list[Tensor]) -> None:
         unit.launched_at, dense = next(_clock), []
         for parameter in parameters:
             gradient = parameter.grad
@@ -244,27 +254,29 @@ class Reducer:
             else:
                 dense.append(gradient)
         if dense:
-            unit.waits.append(self._start_dense(unit.name, dense, is_unshared))
+            unit.waits.append(self._start_dense(unit.name, dense))
 
     def _start_sparse(self, parameter: Tensor, gradient: Tensor) -> Callable[[], None]:
         wait = sparse_allreduce_async(gradient, self.names[parameter], self.options[0], self.process_set)
         return lambda: setattr(parameter, "grad", wait())
 
-    def _start_dense(self, name: str, gradients: list[Tensor], is_unshared: bool) -> Callable[[], object]:
-        own = gradients if is_unshared else [it.clone() if _is_shared(it) else it for it in gradients]
-        wait = self._start_in_place(name, own) if self.compression is None else self._start_compressed(name, own)
+    def _start_dense(self, name: str, gradients: list[Tensor]) -> Callable[[], object]:
+        begin = self._start_in_place if self.compression is None else self._start_compressed
+        if not any(map(_is_shared, gradients)):
+            return begin(name, gradients)
+        copies = [gradient.clone() for gradient in gradients]
+        wait = begin(name, copies)
 
         def wait_and_copy() -> None:
             wait()
-            for gradient, reduced in zip(gradients, own):
-                if reduced is not gradient:
-                    gradient.detach().copy_(reduced)
+            for gradient, reduced in zip(gradients, copies):
+                gradient.detach().copy_(reduced)
 
-        return wait if own is gradients else wait_and_copy
+        return wait_and_copy
 
     def _start_in_place(self, name: str, gradients: list[Tensor]) -> Callable[[], object]:
         given = gradients[0] if len(gradients) == 1 else gradients
-        if not all(gradient.is_contiguous() for gradient in gradients):
+        if not all(map(Tensor.is_contiguous, gradients)):
             # A gradient has its parameter's layout, such as channels_last, and can travel in it without a copy. With
             # the layout in the name, ranks that differ in it get an error and not a wrong sum.
             orders = [() if it.is_contiguous() else it.dim_order() for it in gradients]
@@ -286,7 +298,7 @@ class Reducer:
 
     def _finish(self, unit: _Unit) -> None:
         waits, unit.waits, unit.sent, unit.ready = unit.waits, [], [], 0
-        for parameter in unit.parameters:
-            self.slots[parameter].passes = 0
+        for slot in unit.slots:
+            slot.passes = 0
         for wait in waits:
             wait()

@@ -17,6 +17,7 @@ from sirtaki.errors import CollectiveError
 
 Tensors = Union[Tensor, list[Tensor]]
 Options = tuple[int, float, float, int]
+_STRIDED = torch.strided
 
 
 def _capsule(tensor: Tensor) -> Any:
@@ -61,6 +62,15 @@ def _each(function: Callable[[Tensor], Tensor], given: Tensors) -> Tensors:
 
 def in_place(kind: str, given: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> int:
     """An allreduce or a broadcast, whose result is `given` itself."""
+    # A step submits hundreds of these, and each layer of calls below costs as much as the submission itself.
+    if (
+        isinstance(given, Tensor)
+        and given.is_cpu
+        and given.layout is _STRIDED
+        and given.is_contiguous()
+        and not given.is_neg()
+    ):
+        return start(kind, name, members, lambda _: given, (_capsule(given),), 0, option)
     dense = _each(_dense, given)
 
     def finish(_: None) -> Tensors:

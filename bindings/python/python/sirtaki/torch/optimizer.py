@@ -53,8 +53,7 @@ class _Distributed(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         def evaluate() -> Any:
-            with torch.enable_grad():  # type: ignore[no-untyped-call, unused-ignore]
-                loss = closure() if closure else None
+            loss = closure and torch.enable_grad()(closure)()  # type: ignore[no-untyped-call, unused-ignore]
             if self._reducer is not None:
                 self._before_step(self._reducer)
             return loss
@@ -151,7 +150,7 @@ def DistributedOptimizer(
 ) -> Any:
     """An optimizer of a subclass of `optimizer`'s, with its state, that steps with the gradients of all ranks.
 
-    Each gradient is sent as soon as `backward_passes_per_step` passes have added to it. `groups`, a number or lists of
+    Gradients leave during backward pass number `backward_passes_per_step`. `groups`, a number or lists of
     parameters, sends several as one operation. `gradient_predivide_factor` divides them before the sum and multiplies
     after it. With `op=Adasum`, the ranks' changes to the weights are combined instead.
     """
