@@ -34,8 +34,8 @@ RUN cargo build --release --locked --bins --features "${FEATURES}" --config 'pro
 FROM build AS wheels
 RUN apt-get install -y --no-install-recommends python3-venv \
     && python3 -m venv /venv \
-    && /venv/bin/pip wheel --no-deps --wheel-dir /wheels --config-settings 'build-args=--features mpi,cuda' ./bindings/python \
-    && /venv/bin/pip wheel --no-deps --wheel-dir /wheels ./bindings/horovod
+    && MATURIN_PEP517_ARGS='--features mpi,cuda' \
+        /venv/bin/pip wheel --no-deps --wheel-dir /wheels ./bindings/python ./bindings/horovod
 
 FROM base-${VARIANT} AS runtime
 # sshd makes host keys when it is installed. A job brings its own, and an image must hold none.

@@ -44,13 +44,15 @@ fn the_chart_makes_what_submit_makes_and_its_options_are_valid() {
     for (kind, gpus) in [("job", 0), ("job", 4), ("mpijob", 4)] {
         let command = [&["run"], &AWKWARD[..]].concat();
         let values = json!({
-            "kind": kind, "workers": 2, "gpus": gpus, "resources": {"cpu": 8, "memory": 8_000_000_000_u64}, "command": command,
-            "env": {"A": "$(B): no"}, "secretEnv": {"KEY": "s"}, "nodeSelector": {"big": "true"}, "serviceAccount": "me",
+            "kind": kind, "workers": 2, "gpus": gpus, "command": command,
+            "resources": {"cpu": 8, "memory": 8_000_000_000_u64}, "serviceAccount": "me",
+            "env": {"A": "$(B): no"}, "secretEnv": {"KEY": "s"}, "nodeSelector": {"big": "true"},
             "volumes": [{"claim": "d", "path": "/data", "readOnly": true}, {"claim": "c", "path": "/checkpoints"}],
         });
         let flags = format!(
-            "--kind {kind} --workers 2 --gpus {gpus} --cpu 8 --memory 8000000000 --secret-env s:KEY --node-selector big=true --data d
-             --checkpoints c --service-account me --label app.kubernetes.io/managed-by=Helm --dry-run -e"
+            "--kind {kind} --workers 2 --gpus {gpus} --cpu 8 --memory 8000000000 --secret-env s:KEY
+             --node-selector big=true --data d --checkpoints c --service-account me
+             --label app.kubernetes.io/managed-by=Helm --dry-run -e"
         );
         let mut submit = ns.submitter(&format!("submit mnist {IMAGE} {flags}"));
         let submitted = documents(&submit.args(["A=$(B): no", "--"]).args(command).run().success());

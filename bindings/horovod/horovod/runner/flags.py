@@ -56,7 +56,8 @@ _MAX_CONFIG_BYTES = 1 << 20
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("horovodrun", description="Starts a job with Sirtaki. See also `sirtaki run`.")
+    # With abbreviations, argparse would refuse a flag of the command, such as --log, for being ambiguous.
+    parser = argparse.ArgumentParser("horovodrun", description="See also `sirtaki run`.", allow_abbrev=False)
     add = parser.add_argument
     add("-np", "--num-proc", type=int, help="the number of ranks")
     add("-v", "--version", action="store_true")

@@ -35,8 +35,8 @@ def init(comm: Sequence[int] | Any = None, process_sets: Sequence[ProcessSet] | 
     """Joins the job that this process's launcher started; with no launcher, a job of one. A second call does nothing.
 
     All launched ranks must call it. With `comm`, a list of ranks or an mpi4py communicator, the job is then those ranks
-    alone, and a rank that is not among them is a job of one. Sets can always be added later, so `process_sets="dynamic"`
-    changes nothing.
+    alone, and a rank that is not among them is a job of one. Sets can always be added later, so
+    `process_sets="dynamic"` changes nothing.
     """
     if _state.job is not None:
         return

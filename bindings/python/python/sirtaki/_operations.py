@@ -102,7 +102,8 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """Says that this rank has run out of data, waits until all have, and returns the last one to do so.
 
-    Meanwhile this rank adds nothing to the others' allreduces, and their other collectives fail. `device` has no effect.
+    Meanwhile this rank adds nothing to the others' allreduces, and their other collectives fail.
+    `device` has no effect.
     """
     return int(_meet("join", global_process_set))
 

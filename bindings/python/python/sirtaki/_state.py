@@ -22,7 +22,7 @@ class Job:
         self.in_flight: dict[int, tuple[_native.Pending[Any], Callable[[Any], Any], ProcessSet, str]] = {}
         # The latest handle that the program has waited for.
         self.latest_seen = -1
-        # How many optimizers' parameters have had each name, by their set's ranks. Two models may both have an `fc.bias`.
+        # How many optimizers' parameters have had each name in each set. Two models may both have an `fc.bias`.
         self.name_counts: Counter[tuple[tuple[int, ...], str]] = Counter()
         # Barriers and joins, by their set and kind. After Ctrl-C, the next call goes on with the same one.
         self.meetings: dict[tuple[ProcessSet, str], int] = {}

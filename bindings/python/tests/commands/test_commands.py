@@ -40,7 +40,7 @@ def horovodrun(flags, program, **variables):
     ],
 )
 def test_every_launcher_starts_a_job(launcher):
-    done = run(*launcher.split(), "python", "-c", SUM)
+    done = run(*launcher.split(), "python", "-c", SUM, *(["--log", "-np"] if "horovod" in launcher else []))
     assert (done.returncode, done.stdout.count("sum 6")) == (0, 3), done
 
 

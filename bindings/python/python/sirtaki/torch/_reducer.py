@@ -34,7 +34,7 @@ _clock = itertools.count()
 
 
 class _Slot:
-    """What all optimizers of one parameter share. It must not refer to the parameter, which would then never be freed."""
+    """What all optimizers of one parameter share. A reference to the parameter would keep that alive for ever."""
 
     all: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -132,8 +132,8 @@ class Reducer:
             # A GAN's discriminator also gets gradients in the generator's step, which the program then throws away.
             if not self._is_by_product(unit) or any(parameter.grad is sent for _, sent, _ in unit.sent):
                 raise AssertionError(
-                    f"{self.names[parameter]} got more than backward_passes_per_step={self.passes} gradients "
-                    "before step(); raise that number to accumulate them"
+                    f"{self.names[parameter]} got more than backward_passes_per_step={self.passes} "
+                    "gradients before step(); raise that number to accumulate them"
                 )
             self.discard()
         elif slot.passes and parameter.grad is not slot.gradient():

@@ -1,7 +1,7 @@
 """The collectives of `horovod.torch`.
 
-Names that end in `_` work in place. `_async` ones return a handle for `poll` and `synchronize`, and their tensors must be
-left alone until then. The others are differentiable. Ranks match operations by name, and unnamed ones by their order.
+Names that end in `_` work in place. `_async` ones return a handle for `poll` and `synchronize`, and their tensors must
+be left alone until then. The others are differentiable. Ranks match operations by name, and unnamed ones by order.
 """
 
 from __future__ import annotations
