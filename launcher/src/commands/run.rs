@@ -17,7 +17,7 @@ use crate::run::shell::Shell;
 use crate::run::{MAX_LOCAL_RANKS, Plan, RESERVED_VARIABLES, Variables, parse_variable, supervisor};
 
 /// Variables that start like this go to every host.
-const PASSED_ON: [&str; 3] = ["SIRTAKI_", "NCCL_", "HOROVOD_"];
+const PASSED_ON: [&str; 5] = ["SIRTAKI_", "HOROVOD_", "NCCL_", "UCX_", "FI_"];
 /// These go to hosts that are reached by ssh, which are taken to be set up like this one.
 const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];
 

@@ -145,7 +145,13 @@ sirtaki.barrier()
 
 
 def test_ctrl_c_ends_the_wait_for_the_other_ranks():
-    program = "import os, sirtaki, threading; threading.Timer(0.3, os.kill, (os.getpid(), 2)).start(); sirtaki.init()"
+    # A shell starts its background jobs with the signal ignored.
+    program = """
+import os, signal, sirtaki, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+sirtaki.init()
+"""
     meeting = {"SIRTAKI_RENDEZVOUS": "127.0.0.1:0", "SIRTAKI_TOKEN": "secret"}
     done = run("python", "-c", program, SIRTAKI_RANK="0", SIRTAKI_SIZE="2", **meeting)
     assert done.returncode == -signal.SIGINT and "KeyboardInterrupt" in done.stderr, done
