@@ -56,6 +56,10 @@ def main() -> None:
             sys.exit("the model has not learned")
     if rank == 0:
         print(f"mlp\t{seconds / len(batches) * 1e6:.2f}", flush=True)
+    # Otherwise gloo sometimes aborts when the process exits.
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
