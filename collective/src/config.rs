@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -22,6 +23,16 @@ pub struct Config {
     pub rendezvous: Option<String>,
     /// Whether the launcher, and not rank 0, listens at `rendezvous`. `SIRTAKI_RENDEZVOUS_HOSTED`
     pub rendezvous_hosted: bool,
+    /// `HOST:PORT` of the master, which makes the job elastic. `SIRTAKI_MASTER`
+    pub master: Option<String>,
+    /// This process's name to its master, which no other ever has. `SIRTAKI_WORKER`
+    pub worker: Option<String>,
+    /// This worker's number on its host, which is its local rank in every generation. `SIRTAKI_SLOT`
+    pub slot: Option<usize>,
+    /// `HOST:PORT` of each parameter server, with commas between them. `SIRTAKI_SERVERS`
+    pub servers: Vec<String>,
+    /// Where an elastic job or a parameter server keeps its checkpoints. `SIRTAKI_CHECKPOINT_DIR`
+    pub checkpoint_dir: Option<PathBuf>,
     /// The secret that every connection must prove it knows. `SIRTAKI_TOKEN`
     pub token: Option<Token>,
     /// The interface name or CIDR block to use between hosts. Of several, with commas, the first that this host has.
@@ -60,6 +71,11 @@ impl Default for Config {
             size: None,
             rendezvous: None,
             rendezvous_hosted: false,
+            master: None,
+            worker: None,
+            slot: None,
+            servers: Vec::new(),
+            checkpoint_dir: None,
             token: None,
             interface: None,
             host_id: None,
@@ -91,6 +107,11 @@ impl Config {
             size: vars.count("SIRTAKI_SIZE")?,
             rendezvous: vars.text("SIRTAKI_RENDEZVOUS").map(str::to_owned),
             rendezvous_hosted: vars.parse("SIRTAKI_RENDEZVOUS_HOSTED", flag)?.unwrap_or_default(),
+            master: vars.text("SIRTAKI_MASTER").map(str::to_owned),
+            worker: vars.text("SIRTAKI_WORKER").map(str::to_owned),
+            slot: vars.count("SIRTAKI_SLOT")?,
+            servers: vars.text("SIRTAKI_SERVERS").map(list).unwrap_or_default(),
+            checkpoint_dir: vars.text("SIRTAKI_CHECKPOINT_DIR").map(PathBuf::from),
             token: vars.text("SIRTAKI_TOKEN").map(Token::new),
             interface: vars.text("SIRTAKI_INTERFACE").map(str::to_owned),
             host_id: vars.text("SIRTAKI_HOST_ID").map(str::to_owned),
@@ -131,12 +152,13 @@ impl Config {
         let has_port = |address: &str| {
             address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
         };
-        match &self.rendezvous {
-            Some(address) if !has_port(address) => {
-                Err(Error::config(format!("SIRTAKI_RENDEZVOUS: {address:?} is not HOST:PORT")))
+        let named = [("SIRTAKI_RENDEZVOUS", self.rendezvous.as_slice()), ("SIRTAKI_MASTER", self.master.as_slice())];
+        for (name, addresses) in named.into_iter().chain([("SIRTAKI_SERVERS", &self.servers[..])]) {
+            if let Some(address) = addresses.iter().find(|address| !has_port(address)) {
+                return Err(Error::config(format!("{name}: {address:?} is not HOST:PORT")));
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
     /// The settings that must be the same on all ranks, by name.
@@ -305,6 +327,10 @@ fn is_not(text: &str, expected: &str) -> Error {
     Error::config(format!("{text:?} is not {expected}"))
 }
 
+fn list(text: &str) -> Vec<String> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
 fn flag(text: &str) -> Result<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
@@ -345,6 +371,7 @@ mod tests {
             ("SIRTAKI_TOKEN", "secret\r\n"),
             ("SIRTAKI_RENDEZVOUS", "[::1]:29400"),
             ("SIRTAKI_TRANSPORT", ""),
+            ("SIRTAKI_SERVERS", "a:1, b:2,"),
         ]);
         let expected = Config {
             peer_timeout: Duration::from_millis(1500),
@@ -354,6 +381,7 @@ mod tests {
             deterministic: true,
             token: Some(Token::new("secret")),
             rendezvous: Some("[::1]:29400".into()),
+            servers: vec!["a:1".into(), "b:2".into()],
             ..Config::default()
         };
         assert!(!format!("{expected:?}").contains("secret"));
@@ -372,6 +400,8 @@ mod tests {
             ("SIRTAKI_DETERMINISTIC", "2"),
             ("SIRTAKI_TRANSPORT", "pigeon"),
             ("SIRTAKI_RENDEZVOUS", "worker-0"),
+            ("SIRTAKI_MASTER", "master"),
+            ("SIRTAKI_SERVERS", "ps-0"),
         ] {
             let message = config(&[(name, value)]).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(value), "{message}");

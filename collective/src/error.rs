@@ -43,6 +43,12 @@ pub enum ErrorKind {
     Startup,
     /// The operating system or MPI refused something, which ends the job.
     System,
+    /// An elastic job changes its workers at this commit. Pass it on, and training starts again with nothing lost.
+    Reforming,
+    /// This worker is to leave its elastic job, in good order.
+    Dismissed,
+    /// A checkpoint could not be written or read.
+    Storage,
 }
 
 impl Error {
@@ -56,7 +62,7 @@ impl Error {
         self.kind
     }
 
-    /// The rank that was lost, left or panicked, if that is the cause.
+    /// The rank that was lost, left, panicked or met a failure of its system, if that is the cause.
     pub fn rank(&self) -> Option<usize> {
         self.rank.map(Rank::index)
     }

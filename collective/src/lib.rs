@@ -43,6 +43,7 @@ mod membership;
 mod os;
 mod rank;
 mod tensor;
+pub mod training;
 mod transport;
 
 pub use communicator::Communicator;

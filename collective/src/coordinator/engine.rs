@@ -117,7 +117,7 @@ impl Engine {
                 operation.contents.lock().last_joined = Some(last);
                 operation.finish();
             }
-            Event::Warning(warning) => self.control.job.warn(warning),
+            Event::Warning(warning) => crate::os::warn(warning),
             Event::Left => return self.deliver_orders(None).map(|_| Step::Left),
         }
         Ok(Step::Finished)

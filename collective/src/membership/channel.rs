@@ -354,7 +354,7 @@ impl Channel {
         if self.call > 0 && waited > self.job.config.stall_warning * (self.wait.warnings + 1) {
             self.wait.warnings += 1;
             let me = self.job.roster.member(self.job.rank).describe();
-            self.job.warn(format_args!("{me} has waited {} s in {} for a slower rank", waited.as_secs(), self.task));
+            os::warn(format_args!("{me} has waited {} s in {} for a slower rank", waited.as_secs(), self.task));
         }
     }
 

@@ -177,13 +177,6 @@ impl State {
         }
         Ok(())
     }
-
-    /// Tells the user, who may have set up no tracing.
-    pub fn warn(&self, message: impl std::fmt::Display) {
-        use std::io::Write;
-        tracing::warn!("{message}");
-        _ = writeln!(std::io::stderr(), "sirtaki: {message}");
-    }
 }
 
 /// Dropping it says goodbye.

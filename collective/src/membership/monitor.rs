@@ -150,7 +150,7 @@ impl Monitor {
         }
         if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
             let me = self.state.roster.member(self.state.rank).describe();
-            self.state.warn(format_args!("{me} has too many open files to accept a connection; raise `ulimit -n`"));
+            os::warn(format_args!("{me} has too many open files to accept a connection; raise `ulimit -n`"));
         }
     }
 

@@ -20,6 +20,13 @@ pub(crate) fn random() -> io::Result<[u8; 32]> {
     Ok(bytes)
 }
 
+/// Tells the user, who may have set up no tracing.
+pub(crate) fn warn(message: impl std::fmt::Display) {
+    use std::io::Write;
+    tracing::warn!("{message}");
+    _ = writeln!(io::stderr(), "sirtaki: {message}");
+}
+
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     std::thread::Builder::new().name(name.into()).spawn(work).or_could_not(format_args!("start the thread {name}"))
 }

@@ -1,0 +1,142 @@
+//! The three files of one checkpoint.
+//!
+//! `tensors.safetensors` and `values.json` hold a snapshot. `manifest.json` gives the format's version, and the size and
+//! BLAKE3 hash of each of the two.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::tensor::{Buffer, DType, Tensor, View};
+use crate::training::Snapshot;
+
+pub(super) const VERSION: u32 = 1;
+const MANIFEST: &str = "manifest.json";
+const TENSORS: &str = "tensors.safetensors";
+const VALUES: &str = "values.json";
+
+const DTYPES: [(DType, Dtype); DType::ALL.len()] = [
+    (DType::Bool, Dtype::BOOL),
+    (DType::U8, Dtype::U8),
+    (DType::I8, Dtype::I8),
+    (DType::U16, Dtype::U16),
+    (DType::I16, Dtype::I16),
+    (DType::U32, Dtype::U32),
+    (DType::I32, Dtype::I32),
+    (DType::U64, Dtype::U64),
+    (DType::I64, Dtype::I64),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+];
+
+#[derive(Serialize, Deserialize)]
+struct Manifest<Files> {
+    format: u32,
+    files: Files,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Digest {
+    bytes: u64,
+    blake3: String,
+}
+
+impl Digest {
+    fn of(hasher: &blake3::Hasher) -> Self {
+        Self { bytes: hasher.count(), blake3: hasher.finalize().to_string() }
+    }
+}
+
+/// A view of host memory.
+struct Stored<'a>(View<'a>);
+
+impl safetensors::View for Stored<'_> {
+    fn dtype(&self) -> Dtype {
+        DTYPES.iter().find(|(ours, _)| *ours == self.0.layout().dtype()).expect("the table has every type").1
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.0.layout().shape()
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        self.0.as_bytes().expect("a snapshot is in host memory").into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.data().len()
+    }
+}
+
+/// Fills `folder`, and returns once the disk has it all.
+pub(super) fn write<'a>(
+    folder: &Path,
+    tensors: impl Iterator<Item = (&'a str, View<'a>)>,
+    values: &BTreeMap<String, Value>,
+) -> io::Result<()> {
+    fs::write(folder.join(VALUES), serde_json::to_vec_pretty(values)?)?;
+    match safetensors::serialize_to_file(tensors.map(|(name, view)| (name, Stored(view))), None, &folder.join(TENSORS))
+    {
+        Err(SafeTensorError::IoError(error)) => return Err(error),
+        outcome => outcome.map_err(io::Error::other)?,
+    }
+    // safetensors makes a file that only its owner can read.
+    fs::set_permissions(folder.join(TENSORS), fs::metadata(folder.join(VALUES))?.permissions())?;
+    let mut files = BTreeMap::new();
+    for name in [TENSORS, VALUES] {
+        files.insert(name, Digest::of(blake3::Hasher::new().update_reader(File::open(folder.join(name))?)?));
+    }
+    fs::write(folder.join(MANIFEST), serde_json::to_vec_pretty(&Manifest { format: VERSION, files })?)?;
+    [TENSORS, VALUES, MANIFEST, "."].iter().try_for_each(|name| File::open(folder.join(name))?.sync_all())
+}
+
+pub(super) enum Unreadable {
+    /// With the file and what is wrong with it.
+    Damaged(String),
+    /// With its format's version.
+    FromLaterRelease(u32),
+}
+
+fn damaged<E: ToString>(file: &str) -> impl Fn(E) -> Unreadable {
+    move |cause| Unreadable::Damaged(format!("{file}: {}", cause.to_string()))
+}
+
+pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {
+    let manifest = fs::read(folder.join(MANIFEST)).map_err(damaged(MANIFEST))?;
+    let manifest: Manifest<Option<Value>> = serde_json::from_slice(&manifest).map_err(damaged(MANIFEST))?;
+    if manifest.format > VERSION {
+        return Err(Unreadable::FromLaterRelease(manifest.format));
+    }
+    let whole = |name: &str| {
+        let expected = Digest::deserialize(&manifest.files.as_ref().unwrap_or_default()[name]);
+        let (expected, bytes) = (expected.map_err(damaged(MANIFEST))?, fs::read(folder.join(name)));
+        let bytes = bytes.map_err(damaged(name))?;
+        match Digest::of(blake3::Hasher::new().update(&bytes)) {
+            found if found == expected => Ok(bytes),
+            found if found.bytes == expected.bytes => Err(damaged(name)("its hash is not the manifest's".to_owned())),
+            found => Err(damaged(name)(format!("it has {} bytes, not {}", found.bytes, expected.bytes))),
+        }
+    };
+    let values = serde_json::from_slice(&whole(VALUES)?).map_err(damaged(VALUES))?;
+    let tensors = tensors(&whole(TENSORS)?).map_err(damaged(TENSORS))?;
+    Ok(Snapshot { tensors, values })
+}
+
+fn tensors(file: &[u8]) -> Result<BTreeMap<String, Tensor>, Box<dyn std::error::Error>> {
+    let mut tensors = BTreeMap::new();
+    for (name, stored) in SafeTensors::deserialize(file)?.iter() {
+        let &(dtype, _) = DTYPES.iter().find(|(_, theirs)| *theirs == stored.dtype()).ok_or("an unknown type")?;
+        let (source, mut tensor) = (View::from_bytes(dtype, stored.data())?, Tensor::zeros(dtype, stored.shape())?);
+        tensor.view_mut()?.into_host_bytes()?.copy_from_slice(source.into_host_bytes()?);
+        tensors.insert(name.to_owned(), tensor);
+    }
+    Ok(tensors)
+}

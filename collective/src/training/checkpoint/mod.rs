@@ -1,0 +1,119 @@
+//! Snapshots on disk, written in the background.
+
+mod folder;
+mod format;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+use self::folder::Folder;
+use super::Snapshot;
+use crate::error::Result;
+use crate::os;
+use crate::os::fork::Origin;
+use crate::tensor::Buffer;
+
+/// A folder of numbered checkpoints, each a [`Snapshot`].
+///
+/// A checkpoint appears whole or not at all, and older ones are removed only once the disk has it. Dropping this waits
+/// for what is being written.
+#[derive(Debug)]
+pub struct Checkpoints {
+    folder: Folder,
+    queue: Arc<Mutex<Queue>>,
+    writer: Option<(JoinHandle<()>, Origin)>,
+}
+
+#[derive(Debug, Default)]
+struct Queue {
+    next: Option<(u64, Arc<Snapshot>)>,
+    /// Whether a thread will take `next`.
+    is_served: bool,
+    written: Option<u64>,
+    failure: Option<crate::Error>,
+}
+
+impl Checkpoints {
+    /// Makes `folder` if it does not exist.
+    pub fn new(folder: impl Into<PathBuf>) -> Result<Self> {
+        let folder = Folder { path: folder.into(), keep: 3 };
+        std::fs::create_dir_all(&folder.path).map_err(|cause| folder.could_not("make the folder", cause))?;
+        Ok(Self { folder, queue: Arc::default(), writer: None })
+    }
+
+    /// Keeps the last `count` checkpoints instead of 3, and at least one.
+    pub fn keep(mut self, count: usize) -> Self {
+        self.folder.keep = count.max(1);
+        self
+    }
+
+    /// The last whole checkpoint and its number, or `None` if there is none. Damaged ones after it are named on
+    /// standard error. It is an error if all are damaged.
+    pub fn latest(&self) -> Result<Option<(u64, Snapshot)>> {
+        self.folder.latest()
+    }
+
+    /// Writes a checkpoint, in place of any with this number, and returns once the disk has it.
+    pub fn write(&self, number: u64, snapshot: &Snapshot) -> Result<()> {
+        write(&self.folder, &self.queue, number, snapshot)
+    }
+
+    /// Has another thread [`write`](Self::write) a checkpoint. If the disk is still busy with one, only the last of
+    /// those that wait is written. The error is that of an earlier write.
+    pub fn write_in_background(&mut self, number: u64, snapshot: Arc<Snapshot>) -> Result<()> {
+        self.written()?;
+        let mut queue = self.queue.lock();
+        queue.next = Some((number, snapshot));
+        if !queue.is_served {
+            let (folder, shared) = (self.folder.clone(), self.queue.clone());
+            self.writer = Some((os::spawn("sirtaki-checkpoint", move || serve(&folder, &shared))?, Origin::here()));
+            queue.is_served = true;
+        }
+        Ok(())
+    }
+
+    /// The number of the last checkpoint that this has finished, or the error of one in the background.
+    pub fn written(&self) -> Result<Option<u64>> {
+        let mut queue = self.queue.lock();
+        queue.failure.take().map_or(Ok(queue.written), Err)
+    }
+
+    /// Waits for the writes in the background, and returns the error if one has failed.
+    pub fn wait(&mut self) -> Result<()> {
+        match self.writer.take() {
+            Some((writer, origin)) if origin.is_here() => _ = writer.join(),
+            Some(inherited) => return Ok(std::mem::forget(inherited)),
+            None => {}
+        }
+        self.written().map(drop)
+    }
+}
+
+impl Drop for Checkpoints {
+    fn drop(&mut self) {
+        self.wait().unwrap_or_else(os::warn);
+    }
+}
+
+fn write(folder: &Folder, queue: &Mutex<Queue>, number: u64, snapshot: &Snapshot) -> Result<()> {
+    let views: Vec<_> = snapshot.tensors().map(|(name, tensor)| Ok((name, tensor.view()?))).collect::<Result<_>>()?;
+    folder.add(number, |staging| format::write(staging, views.into_iter(), &snapshot.values))?;
+    queue.lock().written = Some(number);
+    Ok(())
+}
+
+fn serve(folder: &Folder, queue: &Mutex<Queue>) {
+    let take = || {
+        let mut queue = queue.lock();
+        queue.is_served = queue.next.is_some();
+        queue.next.take()
+    };
+    while let Some((number, snapshot)) = take() {
+        write(folder, queue, number, &snapshot).unwrap_or_else(|error| queue.lock().failure = Some(error));
+    }
+}

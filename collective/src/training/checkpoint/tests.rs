@@ -1,0 +1,140 @@
+use std::fs;
+use std::path::Path;
+
+use super::*;
+use crate::training::{Shards, State};
+use crate::{DType, ErrorKind, Tensor, bf16};
+
+fn snapshot(step: u64) -> Snapshot {
+    let mut snapshot = Snapshot::new();
+    let weights = (0..6).map(|index| index as f32 / 7.0 + step as f32).collect();
+    snapshot.insert("fc/weight", Tensor::new(weights, &[2, 3]).unwrap()).unwrap();
+    snapshot.insert("scale", Tensor::new(vec![bf16::from_f32(1.5)], &[]).unwrap()).unwrap();
+    snapshot.insert("mask", Tensor::new(vec![true, false], &[2]).unwrap()).unwrap();
+    snapshot.set("step", &step).unwrap();
+    snapshot.set("rate", &0.002).unwrap();
+    snapshot
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().display().to_string()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn every_type_and_shape_comes_back() {
+    let (folder, mut saved) = (tempfile::tempdir().unwrap(), snapshot(1));
+    for (&dtype, shape) in DType::ALL.iter().zip([&[3, 1][..], &[0, 2], &[]].into_iter().cycle()) {
+        saved.insert(format!("\"{dtype}\" é"), Tensor::zeros(dtype, shape).unwrap()).unwrap();
+    }
+    let checkpoints = Checkpoints::new(folder.path().join("new/folder")).unwrap();
+    assert_eq!(checkpoints.latest(), Ok(None));
+    for (number, saved) in [(1, Snapshot::new()), (2, saved)] {
+        checkpoints.write(number, &saved).unwrap();
+        assert_eq!(checkpoints.latest(), Ok(Some((number, saved))));
+    }
+}
+
+#[test]
+fn old_checkpoints_and_leftovers_go_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in [".writing-3-00", ".writing-900-00", "checkpoint-1-best", "logs"] {
+        fs::create_dir(folder.path().join(name)).unwrap();
+    }
+    let mut checkpoints = Checkpoints::new(folder.path()).unwrap().keep(2);
+    (1..=50).for_each(|number| checkpoints.write_in_background(number, snapshot(number).into()).unwrap());
+    checkpoints.wait().unwrap();
+    assert_eq!((checkpoints.written(), checkpoints.latest()), (Ok(Some(50)), Ok(Some((50, snapshot(50))))));
+    checkpoints.write(51, &snapshot(51)).unwrap();
+    let left = [".writing-900-00", "checkpoint-000000000050", "checkpoint-000000000051", "checkpoint-1-best", "logs"];
+    assert_eq!(names(folder.path()), left);
+
+    // As from a worker that was frozen.
+    checkpoints.write(7, &snapshot(7)).unwrap();
+    assert_eq!(checkpoints.latest(), Ok(Some((51, snapshot(51)))));
+}
+
+#[test]
+fn after_any_damage_the_checkpoint_before_is_used() {
+    let damages: [fn(Vec<u8>) -> Option<Vec<u8>>; 4] = [
+        |_| None,
+        |_| Some(Vec::new()),
+        |bytes| Some(bytes[..bytes.len() / 2].to_vec()),
+        |mut bytes| {
+            *bytes.iter_mut().nth_back(20).unwrap() ^= 1;
+            Some(bytes)
+        },
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path()).unwrap();
+    checkpoints.write(1, &snapshot(1)).unwrap();
+    for file in ["manifest.json", "values.json", "tensors.safetensors"] {
+        for damage in damages {
+            checkpoints.write(2, &snapshot(2)).unwrap();
+            assert_eq!(checkpoints.latest(), Ok(Some((2, snapshot(2)))));
+            let path = folder.path().join("checkpoint-000000000002").join(file);
+            damage(fs::read(&path).unwrap()).map_or_else(|| fs::remove_file(&path), |it| fs::write(&path, it)).unwrap();
+            assert_eq!(checkpoints.latest(), Ok(Some((1, snapshot(1)))), "{file}");
+        }
+    }
+
+    fs::remove_dir_all(folder.path().join("checkpoint-000000000001")).unwrap();
+    let error = checkpoints.latest().unwrap_err();
+    let expected = "checkpoint-000000000002 is damaged: tensors.safetensors: its hash is not the manifest's";
+    assert!(error.kind() == ErrorKind::Storage && error.to_string().contains(expected), "{error}");
+}
+
+#[test]
+fn a_later_format_is_not_taken_for_damage() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path()).unwrap();
+    [1, 2].into_iter().for_each(|number| checkpoints.write(number, &snapshot(number)).unwrap());
+    fs::write(folder.path().join("checkpoint-000000000002/manifest.json"), r#"{"format": 99}"#).unwrap();
+    assert!(checkpoints.latest().unwrap_err().to_string().contains("has format 99"));
+}
+
+#[test]
+fn a_full_disk_is_an_error_that_leaves_the_earlier_checkpoints_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path()).unwrap().keep(1);
+    checkpoints.write(1, &snapshot(1)).unwrap();
+    let outcome = checkpoints.folder.add(2, |staging| {
+        std::os::unix::fs::symlink("/dev/full", staging.join("values.json"))?;
+        format::write(staging, std::iter::empty(), &snapshot(2).values)
+    });
+    let error = outcome.unwrap_err();
+    assert!(error.to_string().contains("could not write checkpoint 2 in") && error.to_string().contains("No space"));
+    assert_eq!(names(folder.path()), ["checkpoint-000000000001"]);
+    assert_eq!(checkpoints.latest(), Ok(Some((1, snapshot(1)))));
+}
+
+#[test]
+fn a_failure_in_the_background_is_returned_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoints");
+    let mut checkpoints = Checkpoints::new(&path).unwrap();
+    fs::remove_dir(&path).and_then(|()| fs::write(&path, "a file")).unwrap();
+    checkpoints.write_in_background(1, snapshot(1).into()).unwrap();
+    assert_eq!(checkpoints.wait().unwrap_err().kind(), ErrorKind::Storage);
+    assert_eq!(checkpoints.written(), Ok(None));
+}
+
+/// The fixture was written in the middle of an epoch on 3 ranks, and must never be written again.
+#[test]
+fn format_1_opens_whole() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoints/format-1");
+    let (mut shards, mut expected) = (Shards::new(40, 8).unwrap().shuffled(5), snapshot(12));
+    shards.next_epoch();
+    shards.next_batch(10, 0, 3);
+    shards.release(1);
+    shards.save(&mut expected).unwrap();
+    let (number, stored) = Checkpoints::new(folder).unwrap().latest().unwrap().unwrap();
+    assert_eq!((number, &stored), (12, &expected));
+
+    let mut resumed = Shards::new(40, 1).unwrap();
+    resumed.load(&stored).unwrap();
+    assert_eq!((resumed.epoch(), resumed.remaining()), (1, 30));
+    assert_eq!(resumed.next_batch(10, 1, 2).unwrap().samples, [4, 12, 28, 13, 2]);
+}
