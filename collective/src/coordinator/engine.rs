@@ -112,7 +112,10 @@ impl Engine {
                 }
                 return Ok(Step::Moved);
             }
-            Event::Failed((operation, _), error) => operation.fail(&error),
+            Event::Failed((operation, _), error) => {
+                self.control.job.note(&error);
+                operation.fail(&error);
+            }
             Event::JoinEnded((operation, _), last) => {
                 operation.contents.lock().last_joined = Some(last);
                 operation.finish();

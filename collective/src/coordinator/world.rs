@@ -52,7 +52,7 @@ impl World {
         Self::open(Job::join(config, &mut should_give_up)?)
     }
 
-    fn open(job: Arc<Job>) -> Result<Self> {
+    pub(crate) fn open(job: Arc<Job>) -> Result<Self> {
         let topology = job.roster.topology(job.rank);
         Ok(Self {
             all: ProcessSet { handle: Handle(Driver::start(job)?), ranks: RankSet::all(topology.size) },

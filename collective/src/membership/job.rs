@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::activity::{Activity, Blocked};
+use super::elastic::Link;
 use super::health::{Goodbye, lost};
 use super::launch::Launch;
 use super::meeting::{Admission, Interrupt, Route, listen_at, meet};
@@ -87,6 +88,7 @@ pub(crate) struct State {
     failure: OnceLock<Error>,
     pub(super) alarm: Event,
     pub(super) departed: Mutex<Vec<Goodbye>>,
+    has_missed_peer: AtomicBool,
     pub(super) goodbye: OnceLock<u64>,
     pub(super) wake_monitor: Event,
 }
@@ -136,7 +138,19 @@ impl State {
 
     /// Ends the job because of something that happened on this rank alone.
     pub fn fail_here(&self, error: Error) -> Error {
-        self.fail(Error::new(error.kind(), format!("{} {error}", self.roster.member(self.rank).describe())))
+        let member = self.roster.member(self.rank);
+        let error = Error::new(error.kind(), format!("{} {error}", member.describe()));
+        self.fail(if error.kind() == ErrorKind::System { error.blaming(member.origin) } else { error })
+    }
+
+    /// Takes note of an error that has ended one operation, and not the job.
+    pub fn note(&self, error: &Error) {
+        self.has_missed_peer.fetch_or(error.kind() == ErrorKind::PeerLeft, Relaxed);
+    }
+
+    /// Whether an operation has failed because a rank had left.
+    pub(super) fn has_missed_peer(&self) -> bool {
+        self.has_missed_peer.load(Relaxed)
     }
 
     pub fn fail_by_panic(&self) -> Error {
@@ -183,6 +197,8 @@ impl State {
 pub(crate) struct Job {
     state: Arc<State>,
     monitor: Mutex<Option<JoinHandle<()>>>,
+    /// Keeps a program that takes part in only one generation of an elastic job connected to the master.
+    link: OnceLock<Arc<Link>>,
 }
 
 impl Deref for Job {
@@ -197,6 +213,9 @@ impl Job {
     /// Meets the other ranks that the launcher started, unless `should_give_up` says otherwise while it waits.
     pub fn join(config: Config, should_give_up: &mut dyn FnMut() -> bool) -> Result<Arc<Self>> {
         config.validate()?;
+        if let Some(link) = Link::new(&config)? {
+            return link.join(should_give_up, Ok).inspect(|job| _ = job.link.set(link.clone()));
+        }
         let interrupt = &mut Interrupt::new(should_give_up);
         let launch = Launch::detect(&config, &Vars::of_process())?;
         let _span = tracing::info_span!("start", launcher = launch.launcher, rank = launch.rank().0).entered();
@@ -254,8 +273,19 @@ impl Job {
         Ok(subset)
     }
 
-    /// Returns once this rank's neighbours watch it, and it watches them.
     fn start(admission: Admission, rank: Rank, config: Config, mpi: Option<Mpi>, is_whole: bool) -> Result<Arc<Self>> {
+        Self::start_watched(admission, rank, config, mpi, is_whole, |_| ())
+    }
+
+    /// Returns once this rank's neighbours watch it, and it watches them. `watch` is called before any wait.
+    pub(super) fn start_watched(
+        admission: Admission,
+        rank: Rank,
+        config: Config,
+        mpi: Option<Mpi>,
+        is_whole: bool,
+        watch: impl FnOnce(&Arc<State>),
+    ) -> Result<Arc<Self>> {
         let Admission { roster, token, listener } = admission;
         let state = Arc::new(State {
             rank,
@@ -274,19 +304,21 @@ impl Job {
             failure: OnceLock::new(),
             alarm: Event::new()?,
             departed: Mutex::default(),
+            has_missed_peer: false.into(),
             goodbye: OnceLock::new(),
             wake_monitor: Event::new()?,
         });
+        watch(&state);
         let (starting, started) = crossbeam::channel::bounded(0);
-        let watch = |listener| {
+        let spawn = |listener| {
             let monitor = Monitor::new(state.clone(), listener, starting);
             let state = state.clone();
             os::spawn("sirtaki-health", move || {
                 _ = catch_unwind(AssertUnwindSafe(|| monitor.run())).map_err(|_| state.fail_by_panic());
             })
         };
-        let monitor = Mutex::new(listener.map(watch).transpose()?);
-        let job = Arc::new(Self { state, monitor });
+        let monitor = Mutex::new(listener.map(spawn).transpose()?);
+        let job = Arc::new(Self { state, monitor, link: OnceLock::new() });
         finish_at_exit(Arc::downgrade(&job));
         // The monitor sends nothing. It hangs up when its links are open, or the peer timeout has failed the job.
         _ = started.recv();

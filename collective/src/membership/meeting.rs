@@ -1,7 +1,7 @@
 //! One rank's way to the rendezvous service, which rank 0 hosts unless the launcher does.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const GRACE: Duration = Duration::from_secs(1);
 
 /// The longest that a rank waits without asking its program whether to give up.
-const SLICE: Duration = Duration::from_millis(100);
+pub(super) const SLICE: Duration = Duration::from_millis(100);
 
 /// A program's say in whether its rank goes on waiting for the others.
 pub(super) struct Interrupt<'a> {
@@ -38,7 +38,7 @@ impl<'a> Interrupt<'a> {
     }
 
     /// The program need say yes only once.
-    fn is_raised(&mut self) -> bool {
+    pub fn is_raised(&mut self) -> bool {
         self.is_raised = self.is_raised || (self.ask)();
         self.is_raised
     }
@@ -127,7 +127,17 @@ pub(crate) struct Admission {
 
 static NEXT_GENERATION: AtomicU64 = AtomicU64::new(0);
 
+/// The lowest number that this process has not yet used for a generation.
+pub(super) fn next_generation() -> u64 {
+    NEXT_GENERATION.load(Relaxed)
+}
+
 impl Admission {
+    pub(super) fn new(Welcome { id, generation, members }: Welcome, token: Token, listener: Socket) -> Self {
+        NEXT_GENERATION.fetch_max(generation + 1, Relaxed);
+        Self { listener: (members.len() > 1).then_some(listener), roster: Roster::new(id, generation, members), token }
+    }
+
     pub(super) fn alone(member: Member) -> Self {
         let roster = Roster::new([0; 32], NEXT_GENERATION.fetch_add(1, Relaxed), vec![member]);
         Self { roster, token: Token::new(""), listener: None }
@@ -143,29 +153,47 @@ pub(super) fn meet(
     deadline: Instant,
     interrupt: &mut Interrupt,
 ) -> Result<Admission> {
+    let place = match route {
+        Route::Address { address, .. } => format!("the rendezvous at {address}"),
+        Route::Invitation(_) => "rank 0 on this host".to_owned(),
+    };
+    let is_final = |cause: &io::Error| match route {
+        Route::Address { address, .. } => is_refusal(cause) || config.rendezvous_hosted && is_loopback(address),
+        Route::Invitation(_) => false,
+    };
+    let attempt = |interrupt: &mut Interrupt| attempt(route, member, size, config, deadline, interrupt);
+    keep_trying(&member.describe(), &place, config, deadline, interrupt, is_final, attempt)?
+}
+
+/// Whether the other end is there, and will never take this one.
+pub(super) fn is_refusal(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData)
+}
+
+/// Repeats the `attempt` of `who` to reach `place`.
+pub(super) fn keep_trying<T>(
+    who: &str,
+    place: &str,
+    config: &Config,
+    deadline: Instant,
+    interrupt: &mut Interrupt,
+    is_final: impl Fn(&io::Error) -> bool,
+    attempt: impl Fn(&mut Interrupt) -> io::Result<T>,
+) -> Result<T> {
     let mut pause = Duration::from_millis(1);
     loop {
-        let cause = match attempt(route, member, size, config, deadline, interrupt) {
-            Ok(outcome) => return outcome,
+        let cause = match attempt(interrupt) {
+            Ok(outcome) => return Ok(outcome),
             Err(cause) => cause,
         };
-        let (place, is_final) = match route {
-            Route::Address { address, .. } => {
-                let is_refusal = matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData);
-                (format!("the rendezvous at {address}"), is_refusal || config.rendezvous_hosted && is_loopback(address))
-            }
-            Route::Invitation(_) => ("rank 0 on this host".to_owned(), false),
-        };
         if interrupt.is_raised() {
-            return Err(Error::startup(format!("{} gave up waiting for the other ranks", member.describe())));
-        } else if is_final {
-            return Err(Error::startup(format!("{} could not join {place}: {cause}", member.describe())));
+            return Err(Error::startup(format!("{who} gave up waiting for the other ranks")));
+        } else if is_final(&cause) {
+            return Err(Error::startup(format!("{who} could not join {place}: {cause}")));
         } else if Instant::now() >= deadline {
-            return Err(Error::startup(format!(
-                "{} could not reach {place} in {:?} (SIRTAKI_START_TIMEOUT): {cause}",
-                member.describe(),
-                config.start_timeout
-            )));
+            let timeout = config.start_timeout;
+            let problem = format!("{who} could not reach {place} in {timeout:?} (SIRTAKI_START_TIMEOUT): {cause}");
+            return Err(Error::startup(problem));
         }
         std::thread::sleep(pause);
         pause = (2 * pause).min(SLICE);
@@ -181,49 +209,50 @@ fn attempt(
     deadline: Instant,
     interrupt: &mut Interrupt,
 ) -> io::Result<Result<Admission>> {
-    let (addresses, token, may_be_remote) = match route {
-        Route::Address { address, token, may_be_remote } => {
-            (address.to_socket_addrs()?.collect(), token.clone(), *may_be_remote)
-        }
+    let (address, token, may_be_remote) = match route {
+        Route::Address { address, token, may_be_remote } => (address.clone(), token.clone(), *may_be_remote),
         Route::Invitation(name) => {
             let socket = Socket::connect(&local_address(name.as_bytes()))?;
             if !socket.peer_is_same_user() {
                 return Err(io::Error::other("another user holds the job's meeting place"));
             }
             let Invitation { address, token } = receive(&mut Framed::new(socket), deadline, interrupt)?;
-            (vec![address], Token::new(token), false)
+            (address.to_string(), Token::new(token), false)
         }
     };
-    let mut socket = Err(ErrorKind::NotFound.into());
-    for address in addresses {
-        socket = socket
-            .or_else(|_: io::Error| dial(address, &token, deadline.min(Instant::now() + DIAL_TIMEOUT), interrupt));
-    }
-    let mut link = Framed::new(socket?);
-
-    let own_end = link.socket.address()?.ip();
-    let listener = match config.interface_address() {
-        Ok(Some(ip)) if may_be_remote => listen_at((ip, 0).into()),
-        Ok(_) if may_be_remote && own_end.is_loopback() => Socket::listen_everywhere(0).or_could_not("listen"),
-        Ok(_) => listen_at((own_end, 0).into()),
-        Err(error) => Err(error),
-    };
-    let listener = match listener {
+    let mut link = Framed::new(dial_any(&address, &token, deadline, interrupt)?);
+    let listener = match listen_beside(link.socket.address()?.ip(), may_be_remote, config) {
         Ok(listener) => listener,
         Err(error) => return Ok(Err(error)),
     };
     link.send(&Hello {
         size,
-        generation: NEXT_GENERATION.load(Relaxed),
+        generation: next_generation(),
         settings: config.shared(),
         patience: deadline.saturating_duration_since(Instant::now()),
         member: Member { address: listener.address()?, ..member.clone() },
     });
     let reply: Result<Welcome> = receive(&mut link, deadline + GRACE, interrupt)?;
-    Ok(reply.map(|Welcome { id, generation, members }| {
-        NEXT_GENERATION.fetch_max(generation + 1, Relaxed);
-        Admission { roster: Roster::new(id, generation, members), token, listener: Some(listener) }
-    }))
+    Ok(reply.map(|welcome| Admission::new(welcome, token, listener)))
+}
+
+/// Listens for the other ranks, given this one's end of its connection to the service.
+pub(super) fn listen_beside(own_end: IpAddr, may_be_remote: bool, config: &Config) -> Result<Socket> {
+    match config.interface_address()? {
+        Some(ip) if may_be_remote => listen_at((ip, 0).into()),
+        _ if may_be_remote && own_end.is_loopback() => Socket::listen_everywhere(0).or_could_not("listen"),
+        _ => listen_at((own_end, 0).into()),
+    }
+}
+
+/// Tries each address that `name` has.
+pub(super) fn dial_any(name: &str, token: &Token, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {
+    let mut socket = Err(ErrorKind::NotFound.into());
+    for address in name.to_socket_addrs()? {
+        socket =
+            socket.or_else(|_: io::Error| dial(address, token, deadline.min(Instant::now() + DIAL_TIMEOUT), interrupt));
+    }
+    socket
 }
 
 fn dial(address: SocketAddr, token: &Token, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {

@@ -3,6 +3,7 @@
 mod activity;
 mod bookmark;
 mod channel;
+pub(crate) mod elastic;
 mod health;
 mod host_memory;
 mod job;

@@ -1,6 +1,5 @@
 //! The service where ranks meet: it waits for a hello from each, then sends all of them the roster.
 
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -34,7 +33,7 @@ pub(super) struct Hello {
     pub member: Member,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Welcome {
     pub id: [u8; 32],
     pub generation: u64,
@@ -89,11 +88,7 @@ impl Rendezvous {
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::misuse(format!("a job has from 1 to {MAX_RANKS} ranks, not {size}")));
         }
-        let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
-        let listener =
-            if is_everywhere { Socket::listen_everywhere(address.port()) } else { Socket::listen(&address.into()) };
-        let listener = listener.or_could_not(format_args!("listen at {address}"))?;
-        Self::serve(listener, None, size, Token::generate()?)
+        Self::serve(listen(address)?, None, size, Token::generate()?)
     }
 
     /// Callers of the same user on `inviter`, a Unix socket, get an [`Invitation`].
@@ -255,20 +250,38 @@ impl Service {
 
     fn welcome(&self) -> Result<Welcome> {
         let first = &self.waiting[0].hello;
+        let describe = |hello: &Hello| hello.member.describe();
         for Guest { hello, .. } in &self.waiting {
-            if let Some(((name, one), (_, other))) = first.settings.iter().zip(&hello.settings).find(|(a, b)| a != b) {
-                let (first, second) = (first.member.describe(), hello.member.describe());
-                return Err(Error::config(format!("{name} differs: {one} on {first}, {other} on {second}")));
-            }
+            difference((&first.settings, &describe(first)), (&hello.settings, &describe(hello))).map_or(Ok(()), Err)?;
         }
-        // A rank that came over loopback does not know how others reach this machine, but those others have shown it.
-        let reached_at = self.waiting.iter().map(|guest| guest.link.socket.address()).collect::<io::Result<Vec<_>>>();
-        let mut reached_at = reached_at.or_could_not("find the rendezvous address")?.into_iter().map(|it| it.ip());
-        let here = reached_at.find(|ip| !ip.is_loopback()).unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
         let mut members: Vec<_> = self.waiting.iter().map(|guest| guest.hello.member.clone()).collect();
-        members.iter_mut().filter(|it| it.address.ip().is_unspecified()).for_each(|it| it.address.set_ip(here));
-
+        fill_in_addresses(&mut members, self.waiting.iter().map(|guest| &guest.link));
         let generation = self.waiting.iter().map(|guest| guest.hello.generation).max().unwrap_or(0);
         Ok(Welcome { id: os::random().or_could_not("make a job id")?, generation, members })
+    }
+}
+
+/// `[::]` stands for all addresses of this machine, whether or not it has IPv6.
+pub(super) fn listen(address: SocketAddr) -> Result<Socket> {
+    let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
+    let listener =
+        if is_everywhere { Socket::listen_everywhere(address.port()) } else { Socket::listen(&address.into()) };
+    listener.or_could_not(format_args!("listen at {address}"))
+}
+
+/// The error if two ranks' settings differ. Each comes with a description of its rank.
+pub(super) fn difference(first: (&[(String, String)], &str), second: (&[(String, String)], &str)) -> Option<Error> {
+    let ((name, one), (_, other)) = first.0.iter().zip(second.0).find(|(one, other)| one != other)?;
+    Some(Error::config(format!("{name} differs: {one} on {}, {other} on {}", first.1, second.1)))
+}
+
+/// A rank that came over loopback does not know how others reach this machine, but the `links` of those others show it.
+pub(super) fn fill_in_addresses<'a>(members: &mut [Member], links: impl Iterator<Item = &'a Framed>) {
+    let mut reached_at = links.filter_map(|link| Some(link.socket.address().ok()?.ip())).filter(|ip| !ip.is_loopback());
+    let mut here = None;
+    for member in members.iter_mut().filter(|member| member.address.ip().is_unspecified()) {
+        member
+            .address
+            .set_ip(*here.get_or_insert_with(|| reached_at.next().unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST))));
     }
 }

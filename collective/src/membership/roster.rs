@@ -26,6 +26,8 @@ pub(crate) struct Member {
     pub host: u64,
     /// The processors that it may run on, folded into 256 bits.
     pub processors: [u128; 2],
+    /// Its local rank, if a master has given it one for life.
+    pub slot: Option<usize>,
     pub address: SocketAddr,
     pub mpi: Option<MpiEndpoint>,
 }
@@ -51,6 +53,7 @@ impl Member {
             machine: digest(boot),
             hostname,
             processors,
+            slot: None,
             address: ([127, 0, 0, 1], 0).into(),
             mpi: None,
         })
@@ -150,7 +153,7 @@ impl Roster {
         Topology {
             rank: rank.index(),
             size: self.size(),
-            local_rank: seat,
+            local_rank: self.member(rank).slot.unwrap_or(seat),
             local_size: self.hosts[host].len(),
             cross_rank: count_with_seat(&self.hosts[..host]),
             cross_size: count_with_seat(&self.hosts),
@@ -182,7 +185,8 @@ pub struct Topology {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// Its number among the ranks of its host.
+    /// Its number among the ranks of its host. In an elastic job it is the worker's slot, which never changes, so that a
+    /// newcomer takes the GPU of the worker that it replaces. A host's local ranks may then have gaps.
     pub local_rank: usize,
     /// The number of ranks on its host.
     pub local_size: usize,

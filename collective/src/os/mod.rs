@@ -3,6 +3,7 @@
 pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod policy;
+pub(crate) mod termination;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -1,10 +1,17 @@
 //! What a training loop needs beyond collectives: state that outlives workers, shards of the data, and checkpoints.
 
 mod checkpoint;
+mod elastic;
 mod permutation;
 mod shards;
 mod snapshot;
+mod sync;
+mod worker;
 
 pub use checkpoint::Checkpoints;
+pub use elastic::{Elastic, Generation};
 pub use shards::{Batch, Shards};
 pub use snapshot::{Snapshot, State};
+pub use worker::Worker;
+
+pub use crate::membership::elastic::{Event, Exit, Limits, Master, Status};

@@ -87,7 +87,10 @@ impl Checkpoints {
     pub fn wait(&mut self) -> Result<()> {
         match self.writer.take() {
             Some((writer, origin)) if origin.is_here() => _ = writer.join(),
-            Some(inherited) => return Ok(std::mem::forget(inherited)),
+            Some(inherited) => {
+                std::mem::forget(inherited);
+                return Ok(());
+            }
             None => {}
         }
         self.written().map(drop)

@@ -58,7 +58,8 @@ fn old_checkpoints_and_leftovers_go_and_nothing_else() {
 
 #[test]
 fn after_any_damage_the_checkpoint_before_is_used() {
-    let damages: [fn(Vec<u8>) -> Option<Vec<u8>>; 4] = [
+    type Damage = fn(Vec<u8>) -> Option<Vec<u8>>;
+    let damages: [Damage; 4] = [
         |_| None,
         |_| Some(Vec::new()),
         |bytes| Some(bytes[..bytes.len() / 2].to_vec()),

@@ -1,0 +1,505 @@
+//! Decides, without I/O, who is in each generation of an elastic job and when the job ends.
+//!
+//! A generation forms once every worker of the last one has applied again, left or been lost. A lost worker is never
+//! let in again, so live workers with equal numbers of commits have the same state, and one with the most is rank 0.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::event::{Event, Exit, Limits, Status};
+use super::protocol::{Application, Down, Progress, Up};
+use crate::error::{Error, ErrorKind};
+use crate::membership::rendezvous::{Welcome, difference};
+use crate::membership::roster::Member;
+use crate::rank::Rank;
+
+/// How long the first generation waits for workers that were started together with those that it has.
+pub(super) const GATHERING: Duration = Duration::from_secs(10);
+
+/// How many generations in a row may break before they have committed anything new.
+pub(super) const MAX_FRUITLESS: u32 = 20;
+
+/// How many subjects of reports are remembered. Only those since the last commit can come again.
+const MAX_SUBJECTS: usize = 1024;
+
+#[derive(Debug)]
+enum Phase {
+    /// Its process has been started, and has not applied yet.
+    Starting,
+    Waiting(Box<Application>),
+    Running {
+        has_finished: bool,
+    },
+    /// It is out of the job, but may yet write a checkpoint.
+    Leaving,
+    /// Its program has ended, and the launcher is about to say how.
+    Exiting {
+        is_done: bool,
+    },
+}
+
+#[derive(Debug)]
+struct Worker {
+    phase: Phase,
+    /// In the last generation.
+    rank: Option<Rank>,
+    /// Earlier workers have lower numbers.
+    arrival: usize,
+    commits: Option<u64>,
+    /// The launcher wants it gone; and it has been told so.
+    is_doomed: bool,
+    is_dismissed: bool,
+}
+
+impl Worker {
+    fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. })
+    }
+
+    fn application(&self) -> Option<&Application> {
+        if let Phase::Waiting(application) = &self.phase { Some(application) } else { None }
+    }
+
+    fn is_present(&self) -> bool {
+        self.is_running() || self.application().is_some()
+    }
+
+    fn holds_state(&self) -> bool {
+        self.commits.is_some() && self.is_present() && !self.is_dismissed
+    }
+}
+
+#[derive(Default)]
+struct Generation {
+    number: u64,
+    /// By rank.
+    names: Vec<String>,
+    /// The most commits that any worker had made before it formed.
+    commits_before: u64,
+    /// When its first worker went.
+    ending_since: Option<Instant>,
+    is_broken: bool,
+    is_growing: bool,
+    has_lost_rank_0: bool,
+}
+
+pub(super) struct Quorum {
+    limits: Limits,
+    /// From which each generation's id is derived.
+    secret: [u8; 32],
+    workers: BTreeMap<String, Worker>,
+    gone: BTreeSet<String>,
+    generation: Option<Generation>,
+    formed: u64,
+    fruitless: u32,
+    /// Those of the first worker to apply, with its description.
+    settings: Option<(Vec<(String, String)>, String)>,
+    first_application: Option<Instant>,
+    /// The workers that had been started when the first one exited without applying, and whether any such has failed.
+    first_wave: Option<(usize, bool)>,
+    /// Since when no generation has been running.
+    idle_since: Option<Instant>,
+    announced_shortage: Option<usize>,
+    /// The most commits ever, the latest count, and the latest checkpoint.
+    most_commits: Option<u64>,
+    commits: u64,
+    checkpoint: Option<u64>,
+    subjects: VecDeque<String>,
+    last_report: Option<String>,
+    is_finishing: bool,
+    outcome: Option<Result<(), Error>>,
+    pub outgoing: Vec<(String, Down)>,
+    pub events: Vec<Event>,
+}
+
+impl Quorum {
+    pub fn new(limits: Limits, secret: [u8; 32], now: Instant) -> Self {
+        Self {
+            limits,
+            secret,
+            workers: BTreeMap::new(),
+            gone: BTreeSet::new(),
+            generation: None,
+            formed: 0,
+            fruitless: 0,
+            settings: None,
+            first_application: None,
+            first_wave: None,
+            idle_since: Some(now),
+            announced_shortage: None,
+            most_commits: None,
+            commits: 0,
+            checkpoint: None,
+            subjects: VecDeque::new(),
+            last_report: None,
+            is_finishing: false,
+            outcome: None,
+            outgoing: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
+    /// Takes note of a worker, or says why it cannot be in the job.
+    pub fn expect(&mut self, name: &str) -> Result<(), Error> {
+        match &self.outcome {
+            Some(Ok(())) => return Err(Error::new(ErrorKind::Dismissed, "the job has finished")),
+            Some(Err(cause)) => return Err(job_failed(cause)),
+            None if self.gone.contains(name) => return Err(shut_out(name, "has been in the job before")),
+            None => {}
+        }
+        let arrival = self.workers.len() + self.gone.len();
+        let (phase, rank, commits) = (Phase::Starting, None, None);
+        let worker = Worker { phase, rank, arrival, commits, is_doomed: false, is_dismissed: false };
+        self.workers.entry(name.to_owned()).or_insert(worker);
+        Ok(())
+    }
+
+    pub fn dismiss(&mut self, name: &str) {
+        _ = self.expect(name);
+        self.workers.get_mut(name).into_iter().for_each(|worker| worker.is_doomed = true);
+    }
+
+    pub fn receive(&mut self, name: &str, message: Up, now: Instant) {
+        let Some(worker) = self.workers.get_mut(name) else { return };
+        match message {
+            Up::Heartbeat(Progress { commits, checkpoint }) => {
+                worker.commits = commits;
+                self.most_commits = self.most_commits.max(commits);
+                self.checkpoint = self.checkpoint.max(checkpoint);
+                self.commits = commits.filter(|_| worker.rank == Some(Rank(0))).unwrap_or(self.commits);
+                self.send(name, Down::Heartbeat);
+            }
+            Up::Apply(application) => self.apply(name, application, now),
+            Up::Finished => {
+                if let Phase::Running { has_finished } = &mut worker.phase {
+                    *has_finished = true;
+                }
+            }
+            Up::Report { subject, text } => self.report(subject, &text),
+            Up::Failed(message) => self.fail(ErrorKind::Misuse, format!("worker {name} failed: {message}")),
+            Up::Leaving => {
+                let commits = worker.commits;
+                self.retire(name, Phase::Leaving, now);
+                let is_covered = |other: &Worker| other.is_present() && other.commits >= commits;
+                self.send(
+                    name,
+                    Down::Farewell { is_last: commits.is_some() && !self.workers.values().any(is_covered) },
+                );
+                self.events.push(Event::Left { worker: name.to_owned() });
+            }
+            Up::Goodbye { .. } if matches!(worker.phase, Phase::Leaving) => {}
+            Up::Goodbye { is_training } => {
+                // A newcomer that ends before it has the others' state has not run the program to its end.
+                let is_level = worker.commits.is_some() || self.most_commits.is_none();
+                let is_done = worker.is_running() && !is_training && is_level;
+                if is_done {
+                    self.start_finishing();
+                } else {
+                    self.break_generation(name, "has exited");
+                }
+                self.retire(name, Phase::Exiting { is_done }, now);
+            }
+        }
+    }
+
+    /// The link to a worker has closed or gone silent.
+    pub fn disconnect(&mut self, name: &str, cause: &str, now: Instant) {
+        if !matches!(self.workers.get(name), Some(Worker { phase: Phase::Exiting { .. }, .. })) {
+            self.lose(name, cause, now);
+        }
+    }
+
+    pub fn exit(&mut self, name: &str, exit: Exit, now: Instant) {
+        let Some(worker) = self.workers.get(name) else { return };
+        let cause = if exit == Exit::Killed { "was killed" } else { "has failed" };
+        match (&worker.phase, exit) {
+            (Phase::Exiting { is_done: true }, Exit::Failure) => {
+                self.fail(ErrorKind::Misuse, format!("worker {name} has exited with an error"));
+            }
+            (Phase::Exiting { .. } | Phase::Running { .. }, Exit::Success) if worker.rank.is_some() => {
+                self.start_finishing();
+                self.retire(name, Phase::Leaving, now);
+                self.forget(name);
+            }
+            (Phase::Starting, Exit::Success | Exit::Failure) if self.settings.is_none() => {
+                let (_, has_failed) = self.first_wave.get_or_insert((self.workers.len() + self.gone.len(), false));
+                *has_failed |= exit == Exit::Failure;
+                self.lose(name, "has exited without joining the job", now);
+            }
+            (_, Exit::Success) => self.lose(name, "has exited without joining the job", now),
+            _ => self.lose(name, cause, now),
+        }
+    }
+
+    /// Does all that follows from what has happened. Call it after any news, and about once a second.
+    pub fn decide(&mut self, now: Instant) {
+        if self.outcome.is_some() {
+            return;
+        }
+        self.send_dismissals();
+        if self.workers.values().any(Worker::is_running) {
+            self.steer(now);
+        }
+        if !self.workers.values().any(Worker::is_running) && self.outcome.is_none() {
+            self.settle(now);
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let names = self.generation.iter().flat_map(|generation| &generation.names);
+        let is_in = |name: &&String| self.workers.get(*name).is_some_and(|it| !matches!(it.phase, Phase::Leaving));
+        let waiting = self.workers.iter().filter(|(_, worker)| worker.rank.is_none() && worker.application().is_some());
+        Status {
+            generation: self.generation.as_ref().map(|generation| generation.number),
+            workers: names.filter(is_in).cloned().collect(),
+            waiting: waiting.map(|(name, _)| name.clone()).collect(),
+            commits: self.commits,
+            checkpoint: self.checkpoint,
+            last_report: self.last_report.clone(),
+        }
+    }
+
+    fn apply(&mut self, name: &str, application: Box<Application>, now: Instant) {
+        let own = (application.settings.clone(), format!("worker {name}"));
+        let first = self.settings.get_or_insert_with(|| own.clone());
+        match difference((&first.0, &first.1), (&own.0, &own.1)) {
+            Some(error) if self.generation.is_none() => self.end(Err(error)),
+            Some(error) => self.lose(name, &format!("cannot join: {error}"), now),
+            None => {
+                self.first_application.get_or_insert(now);
+                self.retire(name, Phase::Waiting(application), now);
+            }
+        }
+    }
+
+    fn report(&mut self, subject: String, text: &str) {
+        if !self.subjects.contains(&subject) {
+            self.events.push(Event::Report(self.last_report.insert(format!("{subject}: {text}")).clone()));
+            self.subjects.truncate(MAX_SUBJECTS - 1);
+            self.subjects.push_front(subject);
+        }
+    }
+
+    /// The last holder of the state stays until another has it.
+    fn send_dismissals(&mut self) {
+        let mut holders = self.workers.values().filter(|worker| worker.holds_state()).count();
+        let has_heir = self.workers.values().any(|worker| worker.holds_state() && !worker.is_doomed);
+        for (name, worker) in self.workers.iter_mut().filter(|(_, worker)| !worker.is_dismissed) {
+            let is_unwanted = worker.is_doomed || self.is_finishing && worker.rank.is_none();
+            if is_unwanted && worker.is_present() && (has_heir || holders > 1 || !worker.holds_state()) {
+                holders -= usize::from(worker.holds_state());
+                worker.is_dismissed = true;
+                self.outgoing.push((name.clone(), Down::Dismiss));
+            }
+        }
+    }
+
+    /// While some worker is in the last generation.
+    fn steer(&mut self, now: Instant) {
+        let Some(generation) = &mut self.generation else { return };
+        let running = || self.workers.iter().filter(|(_, worker)| worker.is_running());
+        let has_finished = |worker: &Worker| matches!(worker.phase, Phase::Running { has_finished: true });
+        let is_newcomer = |worker: &Worker| worker.application().is_some() && !worker.is_dismissed;
+        let has_room = running().filter(|(_, worker)| !worker.is_doomed).count() < self.limits.max;
+
+        let is_whole = generation.ending_since.is_none();
+        let is_late = generation.ending_since.is_some_and(|since| now >= since + self.limits.timeout);
+        if is_whole && has_room && !generation.is_growing && self.workers.values().any(is_newcomer) {
+            generation.is_growing = true;
+            self.outgoing.extend(running().map(|(name, _)| (name.clone(), Down::Grow)));
+        }
+        let late: Vec<_> = running().map(|(name, _)| name.clone()).filter(|_| is_late).collect();
+        if !is_whole || running().all(|(_, worker)| has_finished(worker)) {
+            for (name, worker) in self.workers.iter_mut().filter(|(_, worker)| has_finished(worker)) {
+                worker.phase = Phase::Running { has_finished: false };
+                self.outgoing.push((name.clone(), Down::Verdict(is_whole)));
+            }
+        }
+        // A worker that has finished may take its time, so only one that others wait for is given up.
+        if self.workers.values().any(|worker| worker.rank.is_some() && worker.application().is_some()) {
+            let cause = format!("has not come to the next generation in {:?}", self.limits.timeout);
+            late.iter().for_each(|name| self.lose(name, &cause, now));
+        }
+    }
+
+    /// While no worker is in any generation.
+    fn settle(&mut self, now: Instant) {
+        self.expel_suspect(now);
+        let idle_since = *self.idle_since.get_or_insert(now);
+        let has = |wanted: fn(&Worker) -> bool| self.workers.values().any(wanted);
+        let applicants = self.workers.values().filter(|it| it.application().is_some() && !it.is_dismissed).count();
+        let is_overdue = now >= idle_since + self.limits.timeout;
+
+        if let Some((started, has_failed)) = self.first_wave.filter(|_| self.settings.is_none())
+            && self.gone.len() >= self.limits.min
+            && self.workers.values().all(|worker| worker.arrival >= started)
+        {
+            let error = Error::startup("every worker has exited without joining the job");
+            return self.end(if has_failed { Err(error) } else { Ok(()) });
+        } else if self.is_finishing && applicants == 0 {
+            // Rank 0 is the one that saves or prints the results.
+            return match self.generation.as_ref().is_some_and(|last| last.has_lost_rank_0) {
+                _ if has(|worker| matches!(worker.phase, Phase::Exiting { .. })) => {}
+                true => {
+                    self.fail(ErrorKind::PeerLost, "rank 0 was lost after training, and did not finish the program")
+                }
+                false => self.end(Ok(())),
+            };
+        } else if self.most_commits.is_some() && !has(Worker::holds_state) {
+            // One that is on its way out may be writing a checkpoint, or may prove to have finished the program.
+            if has(|it| it.rank.is_some() && (it.is_dismissed || !it.is_present())) && !is_overdue {
+                return;
+            } else if self.checkpoint.is_none() {
+                return self
+                    .fail(ErrorKind::PeerLost, "no worker that had the state is left, and there is no checkpoint");
+            }
+        }
+
+        let Limits { min, max, timeout, .. } = self.limits;
+        let is_gathering = self.generation.is_none()
+            && applicants < max
+            && has(|worker| matches!(worker.phase, Phase::Starting))
+            && self.first_application.is_some_and(|first| now < first + GATHERING);
+        if applicants >= min || self.is_finishing {
+            if !is_gathering {
+                self.form();
+            }
+        } else if is_overdue {
+            self.fail(ErrorKind::Startup, format!("it has waited {timeout:?} for {min} workers, and has {applicants}"));
+        } else if self.generation.is_some() && self.announced_shortage.replace(applicants) != Some(applicants) {
+            self.events.push(Event::Waiting { workers: applicants, min });
+        }
+    }
+
+    /// Workers that all reach the master may not reach each other, and would fail again and again.
+    fn expel_suspect(&mut self, now: Instant) {
+        let Some(generation) = self.generation.as_ref().filter(|it| !it.is_broken && !self.has_gained(it)) else {
+            return;
+        };
+        let mut votes = BTreeMap::new();
+        let blamed = self.workers.values().filter_map(|worker| worker.application()?.blames);
+        blamed.for_each(|rank| *votes.entry(rank).or_insert(0) += 1);
+        let suspect = votes.into_iter().max_by_key(|&(_, count)| count);
+        if let Some(name) = suspect.and_then(|(rank, _)| generation.names.get(rank.index()).cloned()) {
+            self.generation.iter_mut().for_each(|generation| generation.is_broken = true);
+            self.lose(&name, "cannot be reached by other workers", now);
+        }
+    }
+
+    fn has_gained(&self, generation: &Generation) -> bool {
+        self.most_commits.unwrap_or(0) > generation.commits_before
+    }
+
+    fn form(&mut self) {
+        self.fruitless = match &self.generation {
+            Some(last) if !self.has_gained(last) => self.fruitless + u32::from(last.is_broken),
+            _ => 0,
+        };
+        if self.fruitless >= MAX_FRUITLESS {
+            let problem = format!("{MAX_FRUITLESS} generations in a row have lost a worker before any new commit");
+            return self.fail(ErrorKind::PeerLost, problem);
+        } else if let Some(limit) = self.limits.resets.filter(|&limit| self.formed > limit) {
+            return self
+                .fail(ErrorKind::PeerLost, format!("its workers have changed more than the limit of {limit} times"));
+        }
+
+        let mut chosen: Vec<_> =
+            self.workers.iter_mut().filter(|(_, it)| it.application().is_some() && !it.is_dismissed).collect();
+        chosen.sort_by_key(|(_, it)| (Reverse(it.commits), it.rank.is_none(), it.rank, it.arrival));
+        // A doomed worker is here only to hand over the state, and takes no one's place.
+        let mut room = self.limits.max;
+        chosen.retain(|(_, worker)| worker.is_doomed || room.checked_sub(1).inspect(|less| room = *less).is_some());
+
+        let applications = || chosen.iter().filter_map(|(_, worker)| worker.application());
+        let unused = applications().map(|it| it.generation).chain(self.generation.as_ref().map(|last| last.number + 1));
+        let number = unused.max().unwrap_or(0);
+        let members = (0..).zip(applications()).map(|(rank, it)| Member { origin: Rank(rank), ..it.member.clone() });
+        let id = blake3::keyed_hash(&self.secret, &number.to_le_bytes()).into();
+        let (welcome, checkpoint) = (Welcome { id, generation: number, members: members.collect() }, self.checkpoint);
+
+        let names: Vec<_> = chosen.iter().map(|(name, _)| (*name).clone()).collect();
+        for (rank, (name, worker)) in (0..).map(Rank).zip(chosen) {
+            (worker.phase, worker.rank) = (Phase::Running { has_finished: false }, Some(rank));
+            self.outgoing.push((name.clone(), Down::Welcome { welcome: welcome.clone(), rank, checkpoint }));
+        }
+        self.workers.values_mut().filter(|worker| !worker.is_running()).for_each(|worker| worker.rank = None);
+        self.events.push(Event::Generation { number, workers: names.clone() });
+        let commits_before = self.most_commits.unwrap_or(0);
+        self.generation = Some(Generation { number, names, commits_before, ..Generation::default() });
+        (self.formed, self.idle_since, self.announced_shortage) = (self.formed + 1, None, None);
+    }
+
+    /// Moves a worker to another phase. If it was running, its generation is ending.
+    fn retire(&mut self, name: &str, phase: Phase, now: Instant) {
+        let Some(worker) = self.workers.get_mut(name) else { return };
+        if let Some(generation) = self.generation.as_mut().filter(|_| worker.is_running()) {
+            generation.ending_since.get_or_insert(now);
+        }
+        worker.phase = phase;
+    }
+
+    /// Wakes the others of a worker's generation, wherever they are waiting for it.
+    fn break_generation(&mut self, name: &str, cause: &str) {
+        let rank = self.workers.get(name).and_then(|worker| worker.rank);
+        let Some((generation, rank)) = self.generation.as_mut().zip(rank) else { return };
+        if !std::mem::replace(&mut generation.is_broken, true) {
+            let error = Error::new(ErrorKind::PeerLost, format!("{rank} (worker {name}) {cause}")).blaming(rank);
+            let others = self.workers.iter().filter(|(other, worker)| worker.is_running() && *other != name);
+            self.outgoing.extend(others.map(|(other, _)| (other.clone(), Down::Broken(error.clone()))));
+        }
+    }
+
+    fn lose(&mut self, name: &str, cause: &str, now: Instant) {
+        let Some(worker) = self.workers.get(name) else { return };
+        if matches!(worker.phase, Phase::Leaving) {
+            return self.forget(name);
+        } else if worker.is_doomed && matches!(worker.phase, Phase::Starting) {
+            self.events.push(Event::Left { worker: name.to_owned() });
+            return self.forget(name);
+        }
+        if let Some(generation) = self.generation.as_mut().filter(|_| worker.rank == Some(Rank(0))) {
+            generation.has_lost_rank_0 = true;
+        }
+        self.break_generation(name, cause);
+        self.retire(name, Phase::Leaving, now);
+        self.forget(name);
+        self.send(name, Down::End(shut_out(name, cause)));
+        self.events.push(Event::Lost { worker: name.to_owned(), cause: cause.to_owned() });
+    }
+
+    fn start_finishing(&mut self) {
+        if !std::mem::replace(&mut self.is_finishing, true) {
+            self.events.push(Event::Finishing);
+        }
+    }
+
+    fn forget(&mut self, name: &str) {
+        self.gone.extend(self.workers.remove_entry(name).map(|(name, _)| name));
+    }
+
+    fn send(&mut self, name: &str, message: Down) {
+        self.outgoing.push((name.to_owned(), message));
+    }
+
+    fn fail(&mut self, kind: ErrorKind, problem: impl std::fmt::Display) {
+        self.end(Err(Error::new(kind, problem)));
+    }
+
+    fn end(&mut self, outcome: Result<(), Error>) {
+        if let Err(cause) = &outcome {
+            self.outgoing.extend(self.workers.keys().map(|name| (name.clone(), Down::End(job_failed(cause)))));
+        }
+        self.workers.clear();
+        self.outcome = Some(outcome.clone());
+        self.events.push(Event::Ended(outcome));
+    }
+}
+
+fn job_failed(cause: &Error) -> Error {
+    Error::new(cause.kind(), format!("the job has failed: {cause}"))
+}
+
+fn shut_out(name: &str, cause: &str) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("the job goes on without this worker: {name} {cause}"))
+}
