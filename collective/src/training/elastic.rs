@@ -175,7 +175,7 @@ impl Generation<'_> {
     ///
     /// Workers come and go only here: it fails with [`Reforming`](ErrorKind::Reforming), which `train` must pass on.
     pub fn commit(&mut self, state: &impl State) -> Result<()> {
-        let Elastic { checkpoints, worker, checkpoint_every, committed } = &mut *self.elastic;
+        let Elastic { checkpoints, worker, checkpoint_every, committed, .. } = &mut *self.elastic;
         if !worker.is_elastic() && checkpoints.is_none() {
             return Ok(());
         }
