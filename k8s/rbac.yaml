@@ -1,4 +1,4 @@
-# The least that each use of the sirtaki command needs, in one namespace. A job's own pods need nothing.
+# The least that each use of the sirtaki command needs, in one namespace. A job's workers need nothing.
 #
 #   kubectl apply -n NAMESPACE -f k8s/rbac.yaml
 #   kubectl create rolebinding NAME -n NAMESPACE --role sirtaki-submitter --user USER
@@ -22,7 +22,7 @@ rules:
   - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
 ---
-# sirtaki submit, status, logs and delete. A job owns its Service and its Secret, which go when it goes.
+# sirtaki submit, status, logs, scale and delete. A job owns all else that is made for it, which goes when it goes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -35,3 +35,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
+  # The rest is only for jobs with a master. Each gets a role of its own, and one can grant only rights that one has.
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [services], verbs: [get]}

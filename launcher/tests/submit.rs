@@ -23,6 +23,42 @@ fn workers_with_several_gpus_each_start_a_part_of_the_ranks() {
     assert_eq!(counts, [2, 3]);
 }
 
+/// The template from which the master of `job` makes the pods of a role.
+fn template(job: &Value, role: &str) -> Value {
+    let plan: Value =
+        serde_json::from_str(job["metadata"]["annotations"]["sirtaki/plan.v1"].as_str().unwrap()).unwrap();
+    plan[format!("{role}_template")]["spec"].clone()
+}
+
+fn variable(pod: &Value, name: &str) -> Option<Value> {
+    pod["containers"][0]["env"].as_array().unwrap().iter().find(|it| it["name"] == name).map(|it| it["value"].clone())
+}
+
+#[test]
+fn a_master_gets_the_workers_settings_but_not_their_resources_or_secrets() {
+    let flags = "train --image i --min-workers 2 --max-workers 8 --gpus 4 --checkpoints c --node-selector spot=yes
+                 --master-node-selector spot=no -e SIRTAKI_PEER_TIMEOUT=5 --secret-env s:KEY -- train";
+    let job = &objects(flags, &[])[0];
+    let (master, worker) = (&job["spec"]["template"]["spec"], &template(job, "worker"));
+    assert_eq!(job["metadata"]["annotations"]["sirtaki/workers"], "8");
+    assert_eq!(worker["containers"][0]["command"], json!(["sirtaki", "run-slots", "4", "--", "train"]));
+    assert_eq!(variable(worker, "SIRTAKI_CHECKPOINT_DIR").unwrap(), "/checkpoints/train");
+    assert_eq!(variable(master, "SIRTAKI_PEER_TIMEOUT").unwrap(), "5");
+    assert_eq!([master, worker].map(|pod| variable(pod, "KEY").is_some()), [false, true]);
+    assert_eq!([master, worker].map(|pod| &pod["nodeSelector"]["spot"]), ["no", "yes"]);
+    assert_eq!(master["containers"][0]["resources"], json!({"requests": {"cpu": "100m", "memory": "128Mi"}}));
+}
+
+#[test]
+fn the_workers_of_a_pod_leave_when_one_fails() {
+    let script = r#"[ $SIRTAKI_SLOT = 0 ] || { until [ -e "$0" ]; do sleep 0.01; done; exit 3; }
+                    trap 'echo $SIRTAKI_WORKER leaves; exit' TERM; : >"$0"; while :; do sleep 0.01; done"#;
+    let folder = tempfile::tempdir().unwrap();
+    let mut pod = sirtaki("run-slots 2 -- sh -c", &[script]);
+    let outcome = pod.arg(folder.path().join("ready")).env("SIRTAKI_WORKER", "pod").run().fails_with(&["slot 1"]);
+    assert_eq!((outcome.code, outcome.out.as_str()), (Some(3), "[0] pod/0 leaves\n"));
+}
+
 #[test]
 fn what_a_cluster_would_accept_and_fail_on_is_refused() {
     let long = "a".repeat(54);
@@ -33,6 +69,13 @@ fn what_a_cluster_would_accept_and_fail_on_is_refused() {
         ("a --workers 0", "at least 1"),
         ("a --workers=-2", "-2"),
         ("a --workers 9000 --gpus 8", "over 65536 ranks"),
+        ("a --min-workers 0", "at least 1"),
+        ("a --min-workers 3 --max-workers 2", "--min-workers 3 is over the maximum of 2"),
+        ("a --min-workers 2 --max-workers 4 --workers 5", "--workers 5 is not from 2 to 4"),
+        ("a --max-workers 9000 --workers 1 --gpus 8", "over 65536 ranks"),
+        ("a --max-workers 2 --kind mpijob", "only --kind job can be elastic"),
+        ("a --master-cpu 1", "give --min-workers or --max-workers"),
+        (&format!("{long}aaa --max-workers 2"), "-master would have more than 63"),
         ("a --slots 0", "from 1 to 1024 ranks"),
         ("a --memory 1GB", "such as 512Mi"),
         ("a --memory 512m", "such as 512Mi"),

@@ -1,4 +1,4 @@
-//! `sirtaki submit`, `status`, `logs` and `delete`
+//! `sirtaki submit`, `status`, `logs`, `scale` and `delete`
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 use sirtaki::Token;
 
-use super::{Namespace, block_on, duration, print};
+use super::{Namespace, block_on, count, duration, print};
 use crate::cluster::Cluster;
 use crate::jobs::logs::Part;
 use crate::jobs::spec::{Spec, object_name};
@@ -23,8 +23,6 @@ impl Namespace {
 #[derive(clap::Args)]
 pub struct Submit {
     #[command(flatten)]
-    spec: Spec,
-    #[command(flatten)]
     namespace: Namespace,
     /// Then print its output until it ends, and fail if it fails
     #[arg(short, long)]
@@ -32,11 +30,18 @@ pub struct Submit {
     /// Print the YAML, and leave the cluster alone
     #[arg(long, conflicts_with = "follow")]
     dry_run: bool,
+    #[command(flatten)]
+    spec: Spec,
 }
 
 impl Submit {
     pub fn run(self) -> Result<()> {
         self.spec.validate()?;
+        if self.spec.has_master() && !self.spec.has_checkpoints() {
+            say(
+                "without --checkpoints, the job starts over if it loses its master, and fails if it loses every worker",
+            );
+        }
         let mut objects = manifest::objects(&self.spec, &Token::generate()?);
         if self.dry_run {
             for object in &mut objects {
@@ -54,7 +59,7 @@ impl Submit {
             say(format_args!(
                 "submitted {name} in the namespace {namespace}; see `sirtaki status`, `logs` and `delete`"
             ));
-            if self.follow { job.follow_logs(&cluster, Part::default()).await } else { Ok(()) }
+            if self.follow { job.follow_logs(&cluster, &Part::default()).await } else { Ok(()) }
         })
     }
 }
@@ -108,7 +113,33 @@ impl Logs {
     pub async fn run(self) -> Result<()> {
         let cluster = self.namespace.connect().await?;
         let job = Job::find(&cluster, &self.name).await?;
-        if self.follow { job.follow_logs(&cluster, self.part).await } else { job.print_logs(&cluster, self.part).await }
+        if self.follow {
+            job.follow_logs(&cluster, &self.part).await
+        } else {
+            job.print_logs(&cluster, &self.part).await
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Scale {
+    /// The job
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// The number of worker pods, from the job's --min-workers to its --max-workers
+    #[arg(value_parser = count)]
+    workers: usize,
+    #[command(flatten)]
+    namespace: Namespace,
+}
+
+impl Scale {
+    pub async fn run(self) -> Result<()> {
+        let Self { name, workers, namespace } = self;
+        let cluster = namespace.connect().await?;
+        Job::find(&cluster, &name).await?.scale(&cluster, workers).await?;
+        say(format_args!("the number of workers of {name} is to be {workers}; see `sirtaki status {name}`"));
+        Ok(())
     }
 }
 

@@ -7,12 +7,15 @@ mod run;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::net::IpAddr;
+use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::jobs::{master, slots};
 use crate::run::console::say;
 use crate::run::{agent, group};
 
@@ -39,6 +42,8 @@ enum Command {
     Status(jobs::Status),
     /// Prints the output of a job on Kubernetes
     Logs(jobs::Logs),
+    /// Changes the number of workers of an elastic job on Kubernetes
+    Scale(jobs::Scale),
     /// Deletes a job on Kubernetes, and waits until nothing of it is left
     Delete(jobs::Delete),
     /// Reports what this machine offers, and what to do about what is missing
@@ -47,6 +52,14 @@ enum Command {
     Agent,
     #[command(name = group::GUARD_COMMAND, hide = true)]
     Guard { ending: group::Ending },
+    #[command(name = master::MASTER_COMMAND, hide = true)]
+    Master { job: String, pod: String, ip: IpAddr },
+    #[command(name = slots::SLOTS_COMMAND, hide = true)]
+    Slots {
+        count: NonZeroUsize,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -65,10 +78,13 @@ pub fn main(program: &Path, arguments: Vec<OsString>) -> u8 {
         Command::Submit(options) => options.run().map(done),
         Command::Status(options) => block_on(options.run()),
         Command::Logs(options) => block_on(options.run()).map(done),
+        Command::Scale(options) => block_on(options.run()).map(done),
         Command::Delete(options) => block_on(options.run()).map(done),
         Command::Doctor(options) => options.run(),
         Command::Agent => agent::serve(program).map(done),
         Command::Guard { ending } => group::guard(ending).map(done),
+        Command::Master { job, pod, ip } => block_on(master::serve(&job, &pod, ip)),
+        Command::Slots { count, command } => slots::run(count.get(), &command),
     };
     outcome.unwrap_or_else(|error| {
         // As after `| head`.
@@ -119,7 +135,7 @@ fn print(text: impl AsRef<[u8]>) -> Result<()> {
 }
 
 /// As in the `SIRTAKI_*` variables, a bare number is seconds.
-fn duration(text: &str) -> Result<Duration> {
+pub(crate) fn duration(text: &str) -> Result<Duration> {
     Ok(text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))?)
 }
 

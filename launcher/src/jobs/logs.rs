@@ -15,7 +15,7 @@ use kube::api::{ListParams, LogParams};
 
 use super::manifest::CONTAINER;
 use super::status::State;
-use super::{Job, POLL_PERIOD, unless};
+use super::{Job, Kind, OUTAGE, POLL_PERIOD, unless};
 use crate::cluster::Cluster;
 use crate::pods::Identity;
 use crate::run::console::say;
@@ -23,14 +23,19 @@ use crate::run::console::say;
 /// How often to say again why a job has not started, if that has changed.
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
-/// How long the API server may be away before following ends.
-const OUTAGE: Duration = Duration::from_secs(120);
+/// How long the pods that outlive their job, as an MPIJob's workers may, are still followed.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Default, clap::Args)]
+const ROLES: [&str; 7] = ["worker", "master", "server", "launcher", "chief", "ps", "evaluator"];
+
+#[derive(Default, clap::Args)]
 pub struct Part {
     /// Only this worker, counted from 0
     #[arg(long, value_name = "INDEX")]
     worker: Option<u64>,
+    /// Only the pods with this role
+    #[arg(long, conflicts_with = "worker", value_parser = ROLES)]
+    role: Option<String>,
     /// Start this many lines before the end of each pod's output
     #[arg(long, value_name = "N")]
     tail: Option<u32>,
@@ -38,7 +43,7 @@ pub struct Part {
 
 impl Job {
     /// Prints what there is now, pod after pod.
-    pub async fn print_logs(&self, cluster: &Cluster, part: Part) -> Result<()> {
+    pub async fn print_logs(&self, cluster: &Cluster, part: &Part) -> Result<()> {
         let pods = self.started_pods(cluster, part).await?;
         ensure!(!pods.is_empty(), "no such pod has started\n{}", self.status(cluster).await?);
         for pod in pods {
@@ -48,10 +53,10 @@ impl Job {
     }
 
     /// Prints it as it comes, until the job ends, and then fails if the job has.
-    pub async fn follow_logs(&self, cluster: &Cluster, part: Part) -> Result<()> {
+    pub async fn follow_logs(&self, cluster: &Cluster, part: &Part) -> Result<()> {
         let (mut followed, mut streams) = (BTreeSet::new(), FuturesUnordered::new());
         let (mut answered, mut reminded, mut reminder) = (Instant::now(), Instant::now(), None);
-        let job = loop {
+        let (job, is_quiet) = loop {
             // In this order, the pods of a job that has ended are all among those listed.
             let look = async { anyhow::Ok((self.refreshed(cluster).await?, self.started_pods(cluster, part).await?)) };
             match look.await {
@@ -63,7 +68,7 @@ impl Job {
                     streams.extend(new.map(|pod| Log::of(cluster, pod, part).follow()));
                     let job = job.with_context(|| format!("the job {} was deleted", self.name()))?;
                     if job.outcome().is_some() {
-                        break job;
+                        break (job, pods.iter().all(has_ended));
                     } else if reminded.elapsed() > REMINDER_PERIOD {
                         reminded = Instant::now();
                         let status = job.status(cluster).await.ok().filter(|status| status.state != State::Running);
@@ -78,33 +83,46 @@ impl Job {
             }
             pause.await;
         };
-        // An MPIJob's workers may go on for ever after it has ended.
-        if self.kind == super::Kind::Job || part.worker.is_none() {
+        let rest = async {
             while streams.next().await.transpose()?.is_some() {}
+            anyhow::Ok(())
+        };
+        if is_quiet || self.kind == Kind::Job && !self.has_master() {
+            rest.await?;
+        } else {
+            tokio::time::timeout(LAST_WORDS, rest).await.unwrap_or(Ok(()))?;
         }
         ensure!(job.outcome() == Some(State::Succeeded), "{}", job.status(cluster).await?);
         Ok(())
     }
 
     /// Under mpirun, the launcher has the output of all ranks.
-    async fn started_pods(&self, cluster: &Cluster, part: Part) -> Result<Vec<Pod>> {
+    async fn started_pods(&self, cluster: &Cluster, part: &Part) -> Result<Vec<Pod>> {
         let (api, own) = (cluster.api::<Pod>(), ListParams::default().labels(&self.pod_selector()));
         let mut pods = cluster.ask("list the pods", api.list(&own)).await?.items;
         pods.retain(|pod| {
             let Identity { other_role, index, .. } = Identity::of(&pod.metadata);
-            let is_wanted = match part.worker {
-                Some(worker) => index == Some(worker),
-                None => self.kind == super::Kind::Job || other_role.is_some(),
+            let is_wanted = match (part.worker, &part.role) {
+                (Some(worker), _) => other_role.is_none() && index == Some(worker),
+                (_, Some(role)) => other_role.as_deref().unwrap_or("worker") == role,
+                _ => self.kind != Kind::MpiJob || other_role.is_some(),
             };
             is_wanted && phase(pod) != "Pending"
         });
-        pods.sort_by_cached_key(|pod| (Identity::of(&pod.metadata).index, pod.creation_timestamp()));
+        pods.sort_by_cached_key(|pod| {
+            let Identity { other_role, index, .. } = Identity::of(&pod.metadata);
+            (other_role.is_none(), other_role, index, pod.creation_timestamp())
+        });
         Ok(pods)
     }
 }
 
 fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+}
+
+fn has_ended(pod: &Pod) -> bool {
+    ["Succeeded", "Failed"].contains(&phase(pod))
 }
 
 /// One pod's output. Its lines' times tell where to go on after the stream has broken.
@@ -119,7 +137,7 @@ struct Log<'a> {
 }
 
 impl<'a> Log<'a> {
-    fn of(cluster: &'a Cluster, pod: &Pod, part: Part) -> Self {
+    fn of(cluster: &'a Cluster, pod: &Pod, part: &Part) -> Self {
         let names = pod.spec.iter().flat_map(|spec| &spec.containers).map(|container| container.name.clone());
         let container = names.min_by_key(|name| name != CONTAINER);
         Self { cluster, pod: pod.name_any(), container, tail: part.tail, time: String::new(), lines_at_time: 0 }
@@ -131,7 +149,7 @@ impl<'a> Log<'a> {
             let pod = self.cluster.ask("get a pod", api.get_opt(&self.pod)).await;
             away_since = away_since.or(Some(Instant::now())).filter(|_| pod.is_err());
             let has_ended = match pod {
-                Ok(pod) => pod.is_none_or(|pod| ["Succeeded", "Failed"].contains(&phase(&pod))),
+                Ok(pod) => pod.as_ref().is_none_or(has_ended),
                 Err(_) => away_since.is_some_and(|since| since.elapsed() > OUTAGE),
             };
             let copied = self.copy(!has_ended).await?;

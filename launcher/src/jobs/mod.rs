@@ -2,21 +2,31 @@
 
 pub mod logs;
 pub mod manifest;
+pub mod master;
+mod record;
+pub mod slots;
 pub mod spec;
 pub mod status;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::{Secret, Service};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
-use crate::pods::JOB_LABEL;
+use crate::pods::{JOB_LABEL, Query};
 
 const POLL_PERIOD: Duration = Duration::from_millis(500);
+
+/// How long the API server may be away before a command that can wait for it gives up.
+const OUTAGE: Duration = Duration::from_secs(120);
+
+/// What a job may have besides its pods.
+const DEPENDENTS: [(&str, &str); 5] =
+    [("v1", "Service"), ("v1", "Secret"), ("v1", "ServiceAccount"), (RBAC, "Role"), (RBAC, "RoleBinding")];
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {
@@ -32,6 +42,10 @@ impl Kind {
 
     fn name(self) -> &'static str {
         if self == Self::Job { "Job" } else { "MPIJob" }
+    }
+
+    fn operator(self) -> Option<&'static str> {
+        (self == Self::MpiJob).then_some("mpi-operator")
     }
 
     pub fn api(self, cluster: &Cluster) -> Api<DynamicObject> {
@@ -140,17 +154,21 @@ impl Job {
             while self.refreshed(cluster).await?.is_some() {
                 tokio::time::sleep(POLL_PERIOD).await;
             }
+            // If they came from `--dry-run` and kubectl, they have no owner.
+            let (now, own) = (DeleteParams::default(), ListParams::default().labels(&format!("{JOB_LABEL}={name}")));
+            for (api_version, kind) in DEPENDENTS {
+                let api = api(cluster, api_version, kind);
+                cluster.ask(&format!("delete the {kind}"), unless(&[403], api.delete_collection(&now, &own))).await?;
+            }
+            // The pods that a master has made go with the Service, and the Job does not wait for them.
+            while self.has_master() && !cluster.pods(&self.pod_query()?).await?.is_empty() {
+                tokio::time::sleep(POLL_PERIOD).await;
+            }
             anyhow::Ok(())
         };
-        let late = || format!("the job {name} is still being deleted; `sirtaki status {name}` shows what is left");
-        tokio::time::timeout(timeout, gone).await.ok().with_context(late)??;
-
-        // If they came from `--dry-run` and kubectl, they have no owner.
-        let (now, own) = (DeleteParams::default(), ListParams::default().labels(&format!("{JOB_LABEL}={name}")));
-        let (services, secrets) = (cluster.api::<Service>(), cluster.api::<Secret>());
-        cluster.ask("delete the Service", unless(&[403], services.delete_collection(&now, &own))).await?;
-        cluster.ask("delete the Secret", unless(&[403], secrets.delete_collection(&now, &own))).await?;
-        Ok(())
+        let pods = self.pod_selector();
+        let late = || format!("the job {name} is still being deleted; `kubectl get pods -l {pods}` shows what is left");
+        tokio::time::timeout(timeout, gone).await.ok().with_context(late)?
     }
 
     async fn start_deleting(&self, cluster: &Cluster) -> Result<()> {
@@ -170,8 +188,16 @@ impl Job {
     }
 
     fn pod_selector(&self) -> String {
-        let label = if self.kind == Kind::Job { "job-name" } else { "training.kubeflow.org/job-name" };
+        let label = match self.kind {
+            Kind::Job if self.has_master() => JOB_LABEL,
+            Kind::Job => "job-name",
+            _ => "training.kubeflow.org/job-name",
+        };
         format!("{label}={}", self.name())
+    }
+
+    fn pod_query(&self) -> Result<Query> {
+        Ok(Query::new().selector(self.pod_selector().parse()?))
     }
 }
 

@@ -1,13 +1,18 @@
 //! What `sirtaki submit` is asked to run. All that a cluster would accept and then fail on is refused here.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
 use super::Kind;
+use crate::commands::duration;
 use crate::hostfile::MAX_SLOTS;
 use crate::quantity;
 use crate::run::{MAX_LOCAL_RANKS, RESERVED_VARIABLES};
+
+pub const CHECKPOINT_VARIABLE: &str = "SIRTAKI_CHECKPOINT_DIR";
 
 #[derive(clap::Args)]
 pub struct Spec {
@@ -16,9 +21,9 @@ pub struct Spec {
     /// The container image
     #[arg(long)]
     pub image: String,
-    /// The number of worker pods
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub workers: usize,
+    /// The number of worker pods [default: --max-workers, else --min-workers, else 1]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
     /// NVIDIA GPUs for each worker
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub gpus: usize,
@@ -43,7 +48,7 @@ pub struct Spec {
     /// A PersistentVolumeClaim to mount at /data, read-only
     #[arg(long, value_name = "CLAIM", value_parser = object_name)]
     data: Option<String>,
-    /// A PersistentVolumeClaim to mount at /checkpoints
+    /// A PersistentVolumeClaim to mount at /checkpoints; an elastic job resumes from /checkpoints/NAME
     #[arg(long, value_name = "CLAIM", value_parser = object_name)]
     checkpoints: Option<String>,
     /// A PersistentVolumeClaim to mount elsewhere
@@ -72,6 +77,33 @@ pub struct Spec {
     /// The program that every rank runs, and its arguments
     #[arg(last = true, required = true)]
     pub command: Vec<String>,
+    #[command(flatten, next_help_heading = "Elastic jobs, whose master pod makes and replaces the others")]
+    pub elastic: Elastic,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+pub struct Elastic {
+    /// Train with as few worker pods as this [default: 1]
+    #[arg(long, value_name = "N")]
+    min_workers: Option<usize>,
+    /// The most that `sirtaki scale` may ask for [default: no limit]
+    #[arg(long, value_name = "N")]
+    max_workers: Option<usize>,
+    /// How long the job may be below its minimum [default: 30min]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub elastic_timeout: Option<Duration>,
+    /// Fail after this many changes of workers under one master [default: no limit]
+    #[arg(long, value_name = "N")]
+    pub reset_limit: Option<u64>,
+    /// Processors for the master [default: a request of 100m, and no limit]
+    #[arg(long, value_name = "CPU", value_parser = amount)]
+    pub master_cpu: Option<String>,
+    /// Memory for the master [default: a request of 128Mi, and no limit]
+    #[arg(long, value_name = "MEMORY", value_parser = memory)]
+    pub master_memory: Option<String>,
+    /// Run the master only on nodes with this label [default: --node-selector]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub master_node_selector: Vec<(String, String)>,
 }
 
 #[derive(Clone)]
@@ -86,12 +118,30 @@ impl Spec {
         self.slots.unwrap_or(self.gpus.max(1))
     }
 
+    /// At the start.
+    pub fn workers(&self) -> usize {
+        self.workers.or(self.elastic.max_workers).or(self.elastic.min_workers).unwrap_or(1)
+    }
+
+    pub fn worker_range(&self) -> RangeInclusive<usize> {
+        self.elastic.min_workers.unwrap_or(1)..=self.elastic.max_workers.unwrap_or(MAX_SLOTS / self.slots())
+    }
+
+    pub fn has_master(&self) -> bool {
+        self.kind == Kind::Job && self.elastic.min_workers.or(self.elastic.max_workers).is_some()
+    }
+
+    pub fn has_checkpoints(&self) -> bool {
+        self.checkpoints.is_some() || self.variable_names().any(|name| name == CHECKPOINT_VARIABLE)
+    }
+
+    pub fn checkpoint_mount(&self) -> Option<Mount> {
+        self.checkpoints.clone().map(|claim| Mount { claim, path: "/checkpoints".into(), is_read_only: false })
+    }
+
     pub fn mounts(&self) -> Vec<Mount> {
-        let at = |claim: &Option<String>, path: &str, is_read_only| {
-            claim.clone().map(|claim| Mount { claim, path: path.to_owned(), is_read_only })
-        };
-        let usual = [at(&self.data, "/data", true), at(&self.checkpoints, "/checkpoints", false)];
-        usual.into_iter().flatten().chain(self.volume.clone()).collect()
+        let data = self.data.clone().map(|claim| Mount { claim, path: "/data".into(), is_read_only: true });
+        data.into_iter().chain(self.checkpoint_mount()).chain(self.volume.clone()).collect()
     }
 
     pub fn variable_names(&self) -> impl Iterator<Item = &str> {
@@ -99,16 +149,18 @@ impl Spec {
     }
 
     pub fn validate(&self) -> Result<()> {
-        let Self { name, workers, .. } = self;
-        let slots = self.slots();
-        ensure!(*workers >= 1, "--workers must be at least 1");
+        let (name, workers, slots) = (&self.name, self.workers(), self.slots());
         ensure!((1..=MAX_LOCAL_RANKS).contains(&slots), "a worker has from 1 to {MAX_LOCAL_RANKS} ranks, not {slots}");
-        ensure!(workers.saturating_mul(slots) <= MAX_SLOTS, "{workers} workers of {slots} are over {MAX_SLOTS} ranks");
+        self.validate_counts()?;
         ensure!(
             is_dns_name(name) && name.starts_with(|c: char| c.is_ascii_lowercase()) && !name.contains('.'),
             "the name {name:?} must be lower-case letters, digits and hyphens, start with a letter and not end in a hyphen"
         );
-        let host = format!("{name}-{}{}", if self.kind == Kind::MpiJob { "worker-" } else { "" }, workers - 1);
+        let host = match self.kind {
+            Kind::Job if self.has_master() => format!("{name}-master"),
+            Kind::Job => format!("{name}-{}", workers - 1),
+            Kind::MpiJob => format!("{name}-worker-{}", workers - 1),
+        };
         ensure!(host.len() <= 63, "the name is too long: the host name {host} would have more than 63 characters");
         ensure!(
             !self.image.is_empty() && !self.image.contains(char::is_whitespace),
@@ -130,6 +182,21 @@ impl Spec {
         if let Some((key, _)) = self.label.iter().find(|(key, _)| key.starts_with("sirtaki/")) {
             bail!("the label {key} is set by the job itself");
         }
+        Ok(())
+    }
+
+    fn validate_counts(&self) -> Result<()> {
+        let (workers, slots, (min, max)) = (self.workers(), self.slots(), self.worker_range().into_inner());
+        ensure!(self.elastic == Elastic::default() || self.kind == Kind::Job, "only --kind job can be elastic");
+        ensure!(
+            self.elastic == Elastic::default() || self.has_master(),
+            "the job has no master to set up; give --min-workers or --max-workers"
+        );
+        ensure!(workers.min(min) >= 1, "a job needs at least 1 worker");
+        let most = workers.max(max);
+        ensure!(most.saturating_mul(slots) <= MAX_SLOTS, "{most} workers of {slots} are over {MAX_SLOTS} ranks");
+        ensure!(min <= max, "--min-workers {min} is over the maximum of {max}");
+        ensure!((min..=max).contains(&workers), "--workers {workers} is not from {min} to {max}");
         Ok(())
     }
 }

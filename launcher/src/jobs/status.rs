@@ -5,10 +5,14 @@ use std::fmt;
 use anyhow::Result;
 use kube::ResourceExt;
 use serde_json::Value;
+use sirtaki::training;
 
-use super::{Job, Kind};
+use super::record::{Plan, Progress, Wanted};
+use super::slots::pod_of;
+use super::Job;
 use crate::cluster::Cluster;
-use crate::pods::{Pod, Query};
+use crate::error::some_of;
+use crate::pods::Pod;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -29,6 +33,8 @@ pub struct Status {
     pub workers: usize,
     /// What holds back the job as a whole.
     cause: Option<String>,
+    /// What the master, if there is one, has last said.
+    training: Option<training::Status>,
     /// Each pod's name and state.
     pods: Vec<(String, String)>,
 }
@@ -46,47 +52,103 @@ impl Job {
     }
 
     pub async fn status(&self, cluster: &Cluster) -> Result<Status> {
-        let query = Query::new().selector(self.pod_selector().parse()?);
+        let query = self.pod_query()?;
         let sorted = query.sort(&cluster.pods(&query).await?)?;
-        let spec = &self.object.data["spec"];
-        let workers = spec["parallelism"].as_u64().or(spec["mpiReplicaSpecs"]["Worker"]["replicas"].as_u64());
-        let (ready, workers) = (sorted.ready.len(), workers.unwrap_or(0) as usize);
-        let pods: Vec<_> = sorted.left_out.iter().map(|it| &it.pod).chain(&sorted.ready).collect();
+        let mut pods: Vec<_> = sorted.left_out.iter().map(|it| &it.pod).chain(&sorted.ready).collect();
+        let progress = self.read_if_there::<Progress>()?.unwrap_or_default();
+        let Start { workers, is_under_way, obstacle } = match self.has_master() {
+            true => self.start_under_master(&pods, &progress)?,
+            false => self.start_of_all(&pods),
+        };
 
-        let is_under_way = |pod: &&&Pod| pod.problem().is_none_or(|problem| problem == "Completed");
-        let all_pods = workers + usize::from(self.kind == Kind::MpiJob);
-        let failure = self.condition(&["Failed", "FailureTarget"]);
+        let (spec, failure) = (&self.object.data["spec"], self.condition(&["Failed", "FailureTarget"]));
         let state = match self.outcome() {
             _ if self.object.metadata.deletion_timestamp.is_some() => State::Deleting,
             Some(outcome) => outcome,
-            None if failure.is_some() => State::Failed,
+            None if failure.is_some() || matches!(progress.outcome, Some(Err(_))) => State::Failed,
             None if spec["suspend"] == true || spec["runPolicy"]["suspend"] == true => State::Suspended,
-            None if pods.iter().filter(is_under_way).count() >= all_pods => State::Running,
+            None if is_under_way => State::Running,
             None => State::Pending,
         };
 
         let warnings = if state == State::Pending { cluster.warnings().await } else { Default::default() };
-        let cause = match (state, failure) {
-            (State::Failed, Some(failure)) if failure["reason"] == "BackoffLimitExceeded" => {
+        let cause = match (state, failure, progress.outcome) {
+            (State::Failed, _, Some(Err(cause))) => Some(cause),
+            (State::Failed, Some(failure), _) if failure["reason"] == "BackoffLimitExceeded" => {
                 Some(format!("a pod has failed or was removed; `sirtaki logs {}` shows its output", self.name()))
             }
-            (State::Failed, Some(failure)) => failure["message"].as_str().map(str::to_owned),
-            (State::Suspended, _) => Some("it makes no pods until someone, or a queue, resumes it".into()),
-            (State::Pending, _) if self.kind == Kind::MpiJob && self.condition(&["Created"]).is_none() => {
-                let cause = "no operator has taken it up; see that Kubeflow's mpi-operator is running";
-                Some(warnings.added_to(cause, self.object.uid().as_deref()))
-            }
-            (State::Pending, _) if pods.len() < all_pods => {
-                let cause = format!("only {} of its {all_pods} pods exist", pods.len());
-                Some(warnings.added_to(&cause, self.object.uid().as_deref()))
+            (State::Failed, Some(failure), _) => failure["message"].as_str().map(str::to_owned),
+            (State::Suspended, ..) => Some("it makes no pods until someone, or a queue, resumes it".into()),
+            (State::Pending | State::Running, ..) => {
+                obstacle.map(|cause| warnings.added_to(&cause, self.object.uid().as_deref()))
             }
             _ => None,
         };
-        let describe =
-            |pod: &Pod| pod.problem().map_or("Running".into(), |problem| warnings.added_to(problem, pod.uid()));
+
+        let training = Some(progress.training).filter(|training| training.generation.is_some());
+        let members = training.iter().flat_map(|it| &it.workers).enumerate();
+        let describe = |pod: &Pod| match pod.problem() {
+            Some(problem) => warnings.added_to(problem, pod.uid()),
+            None => {
+                let own = members.clone().filter(|(_, worker)| pod_of(worker) == pod.name());
+                let ranks = some_of(own.map(|(rank, _)| rank), " ");
+                if ranks.is_empty() { "Running".into() } else { format!("Running, rank {ranks}") }
+            }
+        };
+        pods.sort_by_key(|pod| (pod.identity.other_role.is_none(), &pod.identity.other_role, pod.identity.index));
         let pods = pods.into_iter().map(|pod| (pod.name().to_owned(), describe(pod))).collect();
-        Ok(Status { name: self.name(), kind: self.kind.name(), state, ready, workers, cause, pods })
+        let (name, kind, ready) = (self.name(), self.kind.name(), sorted.ready.len());
+        Ok(Status { name, kind, state, ready, workers, cause, training, pods })
     }
+
+    /// A job of fixed size needs all its pods.
+    fn start_of_all(&self, pods: &[&Pod]) -> Start {
+        let spec = &self.object.data["spec"];
+        let count = |value: &Value| value.as_u64().unwrap_or(0) as usize;
+        let (workers, all_pods) = match ["mpiReplicaSpecs", "tfReplicaSpecs"].iter().find_map(|it| spec[it].as_object())
+        {
+            Some(roles) => {
+                let workers = roles.get("Worker").map_or(0, |role| count(&role["replicas"]));
+                (workers, roles.values().map(|role| count(&role["replicas"])).sum())
+            }
+            None => (count(&spec["parallelism"]), count(&spec["parallelism"])),
+        };
+        let under_way = pods.iter().filter(|pod| pod.problem().is_none_or(|problem| problem == "Completed"));
+        let is_under_way = under_way.count() >= all_pods;
+        let obstacle = match self.kind.operator() {
+            Some(operator) if !is_under_way && self.condition(&["Created"]).is_none() => {
+                Some(format!("no operator has taken it up; see that Kubeflow's {operator} is running"))
+            }
+            _ => (pods.len() < all_pods).then(|| format!("only {} of its {all_pods} pods exist", pods.len())),
+        };
+        Start { workers, is_under_way, obstacle }
+    }
+
+    fn start_under_master(&self, pods: &[&Pod], progress: &Progress) -> Result<Start> {
+        let (plan, Wanted(workers)) = (self.read::<Plan>()?, self.read()?);
+        let running = || pods.iter().filter(|pod| pod.problem().is_none());
+        let in_role = |role| running().filter(|pod| pod.identity.other_role.as_deref() == role).count();
+        let (has_ended, min) = (progress.outcome.is_some(), *plan.workers.start());
+        let holdup = if has_ended {
+            None
+        } else if !running().any(|pod| pod.name() == progress.master) {
+            Some(format!("it waits for {} master", if progress.master.is_empty() { "its" } else { "a new" }))
+        } else if in_role(Some("server")) < plan.servers {
+            Some("it waits for a server".into())
+        } else if in_role(None) < min {
+            Some(format!("it waits for workers, since its minimum is {min}"))
+        } else {
+            progress.training.generation.is_none().then(|| "it waits for the workers to join".into())
+        };
+        Ok(Start { workers, is_under_way: holdup.is_none(), obstacle: progress.refusal.clone().or(holdup) })
+    }
+}
+
+/// How far a job has got with its pods.
+struct Start {
+    workers: usize,
+    is_under_way: bool,
+    obstacle: Option<String>,
 }
 
 impl fmt::Display for Status {
@@ -97,6 +159,11 @@ impl fmt::Display for Status {
             write!(f, ", {ready} of {workers} workers are ready")?;
         }
         self.cause.iter().try_for_each(|cause| write!(f, "\n  {cause}"))?;
+        if let Some(training @ training::Status { generation: Some(generation), commits, .. }) = &self.training {
+            write!(f, "\n  generation {generation}, size {}, commit {commits}", training.workers.len())?;
+            training.checkpoint.iter().try_for_each(|checkpoint| write!(f, ", checkpoint {checkpoint}"))?;
+            training.last_report.iter().try_for_each(|report| write!(f, "\n  {report}"))?;
+        }
         self.pods.iter().try_for_each(|(pod, state)| write!(f, "\n  {pod}: {state}"))
     }
 }

@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 pub const JOB_LABEL: &str = "sirtaki/job";
 pub const ROLE_LABEL: &str = "sirtaki/role";
+pub const INDEX_LABEL: &str = "sirtaki/index";
 const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
 
 /// The labels for the job, the role and the index. The first row whose job label a pod has applies, and within a
@@ -15,7 +16,7 @@ const CONVENTIONS: &[(&str, &[&str], &[&str])] = &[
         &["training.kubeflow.org/replica-type", "training.kubeflow.org/job-role"],
         &["training.kubeflow.org/replica-index"],
     ),
-    (JOB_LABEL, &[ROLE_LABEL], &[COMPLETION_INDEX]),
+    (JOB_LABEL, &[ROLE_LABEL], &[INDEX_LABEL, COMPLETION_INDEX]),
     ("mpi-job-name", &["mpi-job-role"], &[]),
     ("mpi_job_name", &["mpi_role_type"], &[]),
     ("tf-job-name", &["tf-replica-type"], &["tf-replica-index"]),
@@ -136,6 +137,7 @@ mod tests {
             ),
             ("statefulset.kubernetes.io/pod-name=hvd-worker-0", "hvd-worker worker"),
             ("sirtaki/job=j,sirtaki/role=staging,job-name=j-staging", "j staging"),
+            ("sirtaki/job=j,sirtaki/role=server,sirtaki/index=1", "j server 1"),
         ] {
             assert_eq!(identity("pod", labels, None), expected, "{labels}");
         }

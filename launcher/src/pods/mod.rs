@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 
-pub(crate) use identity::{Identity, JOB_LABEL, ROLE_LABEL};
+pub(crate) use identity::{INDEX_LABEL, Identity, JOB_LABEL, ROLE_LABEL};
 pub use query::{LeftOut, Query, Workers};
 pub use selector::Selector;
 

@@ -2,6 +2,7 @@
 
 mod namespace;
 mod on_cluster_chart;
+mod on_cluster_elastic;
 mod on_cluster_jobs;
 mod on_cluster_mpi;
 #[path = "../support/mod.rs"]

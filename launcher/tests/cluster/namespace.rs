@@ -86,8 +86,17 @@ impl Namespace {
         }));
     }
 
+    /// A claim on a new folder of the pods' user.
+    pub fn writable_claim(&self, name: &str) -> TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        std::os::unix::fs::chown(folder.path(), Some(1000), Some(1000)).unwrap();
+        self.claim(name, folder.path());
+        folder
+    }
+
     pub fn leftovers(&self) -> String {
         self.kubectl("get jobs,pods,services,secrets,deployments -o name")
+            + &self.kubectl("get serviceaccounts,roles,rolebindings -l sirtaki/job -o name")
     }
 
     pub fn wait_for_status(&self, job: &str, part: &str) {

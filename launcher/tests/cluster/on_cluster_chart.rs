@@ -1,7 +1,5 @@
 //! The Helm chart.
 
-use std::os::unix::fs::chown;
-
 use serde_json::{Value, json};
 
 use crate::namespace::*;
@@ -19,9 +17,8 @@ pub fn render(ns: &Namespace, values: Value) -> Outcome {
 #[test]
 #[ignore = "needs the test cluster"]
 fn a_release_stages_its_data_trains_and_leaves_nothing() {
-    let (ns, shared) = (Namespace::new("helm"), tempfile::tempdir().unwrap());
-    chown(shared.path(), Some(1000), Some(1000)).unwrap();
-    ns.claim("files", shared.path());
+    let ns = Namespace::new("helm");
+    let _shared = ns.writable_claim("files");
     let values = json!({
         "workers": 2, "command": ["fashion-mnist", "--data", "/shared/data", "--epochs", "1", "--steps", "100"],
         "storage": {"kind": "claim", "claim": "files"},

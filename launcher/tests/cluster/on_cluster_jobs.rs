@@ -14,6 +14,7 @@ fn a_submitted_job_trains_and_leaves_nothing() {
         format!("submit mnist {IMAGE} --workers 2 --data images -- fashion-mnist --data /data --epochs 1 --steps 100");
     ns.submitter(&submit).run().success();
     ns.submitter(&submit).run().fails_with(&["has a job mnist already"]);
+    ns.submitter("scale mnist 3").run().fails_with(&["has a fixed size"]);
     assert_trained(&ns.submitter("logs -f mnist").run().success());
     assert_trained(&ns.submitter("logs mnist --worker 0 --tail 1").run().success());
     assert!(ns.submitter("status mnist").run().success().starts_with("mnist: Succeeded\n  mnist-0-"));

@@ -1,0 +1,108 @@
+//! The pod templates that every kind of job is made of.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use super::CONTAINER;
+use crate::jobs::Kind;
+use crate::jobs::spec::{CHECKPOINT_VARIABLE, Mount, Spec};
+use crate::pods::{JOB_LABEL, ROLE_LABEL};
+
+/// A node may first have to be made, and then to pull the image.
+const START_TIMEOUT: (&str, &str) = ("SIRTAKI_START_TIMEOUT", "30min");
+
+pub fn pod(spec: &Spec, role: &str, command: Vec<String>, variables: Vec<Value>) -> Value {
+    let pull_secrets: Vec<_> = spec.pull_secret.iter().map(|name| json!({"name": name})).collect();
+    json!({
+        "metadata": {"labels": labels(spec, Some(role))},
+        "spec": {
+            // Keeps the program from being process 1, which ignores SIGTERM.
+            "shareProcessNamespace": true,
+            "restartPolicy": (spec.kind == Kind::Job).then_some("Never"),
+            "enableServiceLinks": false,
+            "serviceAccountName": spec.service_account,
+            "automountServiceAccountToken": spec.service_account.is_some(),
+            "imagePullSecrets": pull_secrets,
+            "nodeSelector": BTreeMap::from_iter(spec.node_selector.clone()),
+            "tolerations": (spec.gpus > 0).then(|| json!([{"key": "nvidia.com/gpu", "operator": "Exists"}])),
+            "securityContext": {
+                "runAsNonRoot": spec.user != 0, "runAsUser": spec.user, "runAsGroup": spec.user,
+                "fsGroup": spec.user, "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [{
+                "name": CONTAINER, "image": spec.image, "imagePullPolicy": spec.pull_policy,
+                "command": command, "env": variables,
+                "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+            }],
+        },
+    })
+}
+
+pub fn worker(spec: &Spec, command: Vec<String>, variables: Vec<Value>) -> Value {
+    let gpus = (spec.gpus > 0).then(|| ("nvidia.com/gpu".to_owned(), spec.gpus.to_string()));
+    let mut limits = json!({"cpu": spec.cpu, "memory": spec.memory});
+    gpus.iter().chain(&spec.resource).for_each(|(name, amount)| limits[name] = json!(amount));
+
+    let mut pod = pod(spec, "worker", command, variables);
+    pod["spec"]["containers"][0]["resources"] = json!({"limits": limits});
+    mount(&mut pod, &spec.mounts());
+    pod
+}
+
+pub fn mount(pod: &mut Value, wanted: &[Mount]) {
+    // NCCL and data loaders need more than a pod's 64 MiB.
+    let mut volumes = vec![json!({"name": "shm", "emptyDir": {"medium": "Memory"}})];
+    let mut mounts = vec![json!({"name": "shm", "mountPath": "/dev/shm"})];
+    // A pod that has one claim as two volumes does not start.
+    let claims: BTreeSet<_> = wanted.iter().map(|mount| &mount.claim).collect();
+    for (index, &claim) in claims.iter().enumerate() {
+        let name = format!("claim-{index}");
+        volumes.push(json!({"name": name, "persistentVolumeClaim": {"claimName": claim}}));
+        let own = wanted.iter().filter(|mount| mount.claim == *claim);
+        mounts.extend(own.map(|mount| json!({"name": name, "mountPath": mount.path, "readOnly": mount.is_read_only})));
+    }
+    pod["spec"]["volumes"] = json!(volumes);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!(mounts);
+}
+
+pub fn labels(spec: &Spec, role: Option<&str>) -> Value {
+    let mut labels = json!({JOB_LABEL: spec.name, ROLE_LABEL: role});
+    spec.label.iter().for_each(|(key, value)| labels[key] = json!(value));
+    labels
+}
+
+pub fn variables(spec: &Spec) -> Vec<Value> {
+    let default = Some(START_TIMEOUT).filter(|(name, _)| !spec.variable_names().any(|own| own == *name));
+    let plain = default.into_iter().chain(spec.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    let plain = plain.map(|(name, value)| json!({"name": name, "value": literal(value)}));
+    plain.chain(spec.secret_env.iter().map(|(secret, key)| from_secret(key, secret, key))).collect()
+}
+
+pub fn token_variable(spec: &Spec) -> Value {
+    from_secret("SIRTAKI_TOKEN", &format!("{}-token", spec.name), "token")
+}
+
+/// Each job has its own folder on the claim, unless the user has named one.
+pub fn checkpoint_variable(spec: &Spec) -> Option<Value> {
+    let mount = spec.checkpoint_mount().filter(|_| !spec.variable_names().any(|name| name == CHECKPOINT_VARIABLE))?;
+    Some(json!({"name": CHECKPOINT_VARIABLE, "value": format!("{}/{}", mount.path, spec.name)}))
+}
+
+pub fn from_field(variable: &str, path: &str) -> Value {
+    json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}})
+}
+
+fn from_secret(variable: &str, secret: &str, key: &str) -> Value {
+    json!({"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
+}
+
+pub fn program(spec: &Spec) -> Vec<String> {
+    spec.command.iter().map(|word| literal(word)).collect()
+}
+
+/// The kubelet expands `$(NAME)` in commands and values, and reads `$$` as `$`.
+pub fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}

@@ -1,0 +1,257 @@
+//! Decides which pods to make and delete, and what to tell the master of them. It does no I/O and is given the time.
+//!
+//! Each worker and server has a *place*, which one pod after another fills. A pod that has ended stays, for its log,
+//! until the next of its place has ended too.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use sirtaki::training::Exit;
+
+use crate::backoff::Backoff;
+
+/// How long a pod gets to end by itself, which keeps its log: after its worker was lost, and after the job has ended.
+const LINGER_LOST: Duration = Duration::from_secs(3);
+const LINGER_ENDED: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Server,
+    Worker,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        if self == Self::Server { "server" } else { "worker" }
+    }
+}
+
+pub type PlaceId = (Role, usize);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Unscheduled,
+    Starting,
+    Running,
+    Ended(Exit),
+}
+
+/// A pod, as listed after the last step's actions were carried out.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub name: String,
+    pub place: PlaceId,
+    pub phase: Phase,
+    pub is_terminating: bool,
+}
+
+impl Seen {
+    fn is_live(&self) -> bool {
+        !matches!(self.phase, Phase::Ended(_))
+    }
+}
+
+/// Each names a pod. One that fails needs no report, since the next list shows it.
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Create(String, PlaceId),
+    Delete(String),
+    Expect(String),
+    Dismiss(String),
+    ReportExit(String, Exit),
+    /// This server has ended with an error, which another would meet too.
+    Fail(String),
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Stage {
+    /// The workers of an earlier master may still write checkpoints.
+    Clearing,
+    Training,
+    Finishing,
+    Ended(Instant),
+}
+
+#[derive(Default)]
+struct Place {
+    pod: Option<String>,
+    backoff: Backoff,
+}
+
+/// One of this master's pods, until it is seen to have ended.
+#[derive(Default)]
+struct Own {
+    is_worker: bool,
+    is_expected: bool,
+    has_left: bool,
+    lost_at: Option<Instant>,
+}
+
+pub struct Controller {
+    job: String,
+    term: u64,
+    stage: Stage,
+    places: BTreeMap<PlaceId, Place>,
+    own: BTreeMap<String, Own>,
+    made: u64,
+}
+
+impl Controller {
+    pub fn new(job: &str, term: u64, servers: usize) -> Self {
+        let places = (0..servers).map(|index| ((Role::Server, index), Place::default())).collect();
+        Self { job: job.to_owned(), term, stage: Stage::Clearing, places, own: BTreeMap::new(), made: 0 }
+    }
+
+    pub fn lost(&mut self, pod: &str, now: Instant) {
+        self.own.get_mut(pod).into_iter().for_each(|own| _ = own.lost_at.get_or_insert(now));
+    }
+
+    pub fn left(&mut self, pod: &str) {
+        self.own.get_mut(pod).into_iter().for_each(|own| own.has_left = true);
+    }
+
+    pub fn finishing(&mut self) {
+        if self.stage < Stage::Finishing {
+            self.stage = Stage::Finishing;
+        }
+    }
+
+    pub fn ended(&mut self, now: Instant) {
+        self.stage = Stage::Ended(now);
+    }
+
+    /// Whether the job has ended and nothing of it runs.
+    pub fn is_done(&self, pods: &[Seen]) -> bool {
+        matches!(self.stage, Stage::Ended(_)) && !pods.iter().any(Seen::is_live)
+    }
+
+    /// `pods` are in the order in which they were made.
+    pub fn step(&mut self, pods: &[Seen], workers: usize, now: Instant) -> Vec<Action> {
+        let mut actions = Vec::new();
+        let by_name: BTreeMap<_, _> = pods.iter().map(|pod| (pod.name.as_str(), pod)).collect();
+        if self.stage == Stage::Clearing {
+            self.take_over(pods, now);
+        }
+        self.observe(&by_name, &mut actions);
+        self.vacate(&by_name, now, &mut actions);
+        self.resize(&by_name, workers, &mut actions);
+        self.remove(pods, now, &mut actions);
+        self.fill(pods, now, &mut actions);
+        actions
+    }
+
+    /// Servers keep what they hold across a change of master.
+    fn take_over(&mut self, pods: &[Seen], now: Instant) {
+        for pod in pods.iter().filter(|pod| pod.is_live() && !pod.is_terminating && pod.place.0 == Role::Server) {
+            if let Some(place) = self.places.get_mut(&pod.place).filter(|place| place.pod.is_none()) {
+                place.pod = Some(pod.name.clone());
+                place.backoff.started(now);
+                self.own.insert(pod.name.clone(), Own::default());
+            }
+        }
+        if !pods.iter().any(|pod| pod.is_live() && pod.place.0 == Role::Worker) {
+            self.stage = Stage::Training;
+        }
+    }
+
+    fn observe(&mut self, pods: &BTreeMap<&str, &Seen>, actions: &mut Vec<Action>) {
+        self.own.retain(|name, own| {
+            let exit = match pods.get(name.as_str()).map(|pod| (pod.phase, pod.is_terminating)) {
+                None | Some((Phase::Ended(_), true)) => Exit::Killed,
+                Some((Phase::Ended(exit), false)) => exit,
+                Some((Phase::Unscheduled, _)) => return true,
+                Some(_) => {
+                    if own.is_worker && !std::mem::replace(&mut own.is_expected, true) {
+                        actions.push(Action::Expect(name.clone()));
+                    }
+                    return true;
+                }
+            };
+            if own.is_worker {
+                actions.push(Action::ReportExit(name.clone(), exit));
+            } else if exit == Exit::Failure {
+                actions.push(Action::Fail(name.clone()));
+            }
+            false
+        });
+    }
+
+    /// Frees the places whose pods are gone or going.
+    fn vacate(&mut self, pods: &BTreeMap<&str, &Seen>, now: Instant, actions: &mut Vec<Action>) {
+        for place in self.places.values_mut() {
+            let Some(name) = &place.pod else { continue };
+            match self.own.get(name) {
+                Some(own) if own.lost_at.is_some() || pods[name.as_str()].is_terminating => {}
+                // The pod's other workers follow, so that a whole one can take its place.
+                Some(own) if own.has_left => actions.push(Action::Dismiss(name.clone())),
+                Some(_) => continue,
+                None => {}
+            }
+            place.pod = None;
+            place.backoff.failed(now);
+        }
+    }
+
+    /// The places that do the least go first, and among equals the last.
+    fn resize(&mut self, pods: &BTreeMap<&str, &Seen>, workers: usize, actions: &mut Vec<Action>) {
+        let phase = |place: &Place| place.pod.as_ref().map(|name| pods[name.as_str()].phase);
+        let usefulness =
+            |it| [Phase::Unscheduled, Phase::Starting, Phase::Running].iter().position(|&of| Some(of) == it);
+        let of_workers = self.places.iter().filter(|((role, _), _)| *role == Role::Worker);
+        let mut ids: Vec<_> = of_workers.map(|(&id, place)| (id, phase(place))).collect();
+        ids.sort_by_key(|&(_, phase)| std::cmp::Reverse(usefulness(phase)));
+        for &(id, phase) in ids.iter().skip(workers) {
+            let Some(name) = self.places.remove(&id).and_then(|place| place.pod) else { continue };
+            // Even one that is only starting may have joined since the list was made.
+            actions.push(Action::Dismiss(name.clone()));
+            if phase != Some(Phase::Running) {
+                self.own.remove(&name);
+                actions.push(Action::ReportExit(name, Exit::Killed));
+            }
+        }
+        let free = (0..).map(|index| (Role::Worker, index)).filter(|id| !self.places.contains_key(id));
+        let new: Vec<_> = free.take(workers.saturating_sub(ids.len())).collect();
+        self.places.extend(new.into_iter().map(|id| (id, Place::default())));
+    }
+
+    fn remove(&self, pods: &[Seen], now: Instant, actions: &mut Vec<Action>) {
+        let mut has_log = BTreeSet::new();
+        for pod in pods.iter().rev().filter(|pod| !pod.is_terminating) {
+            let is_idle = pod.phase != Phase::Running;
+            let must_go = match (self.own.get(&pod.name), self.stage) {
+                _ if !pod.is_live() => !has_log.insert(pod.place),
+                (None, _) => true,
+                (Some(own), _) if own.lost_at.is_some_and(|at| now - at >= LINGER_LOST) => true,
+                (Some(own), Stage::Ended(at)) => is_idle || !own.is_worker || now - at >= LINGER_ENDED,
+                (Some(_), Stage::Finishing) => pod.phase == Phase::Unscheduled && pod.place.0 == Role::Worker,
+                (Some(_), _) => false,
+            };
+            actions.extend(must_go.then(|| Action::Delete(pod.name.clone())));
+        }
+    }
+
+    fn fill(&mut self, pods: &[Seen], now: Instant, actions: &mut Vec<Action>) {
+        // The master has yet to say what an exit means, and it may be the end of the job.
+        if actions.iter().any(|action| matches!(action, Action::ReportExit(..) | Action::Fail(_))) {
+            return;
+        }
+        for (&id @ (role, index), place) in &mut self.places {
+            let is_needed = match (role, self.stage) {
+                (Role::Worker, stage) => stage == Stage::Training,
+                // Two servers must not share a DNS name and a checkpoint.
+                (Role::Server, Stage::Training | Stage::Finishing) => {
+                    !pods.iter().any(|pod| pod.place == id && pod.is_live())
+                }
+                (Role::Server, _) => false,
+            };
+            if is_needed && place.pod.is_none() && place.backoff.is_ready(now) {
+                self.made += 1;
+                let name = format!("{}-{}-{index}-{}x{}", self.job, role.name(), self.term, self.made);
+                place.pod = Some(name.clone());
+                place.backoff.started(now);
+                self.own.insert(name.clone(), Own { is_worker: role == Role::Worker, ..Own::default() });
+                actions.push(Action::Create(name, id));
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The controller against a model of a cluster.
+
+use std::time::{Duration, Instant};
+
+use sirtaki::training::Exit;
+
+use super::controller::{Action, Controller, Phase, Seen};
+
+struct Model {
+    controller: Controller,
+    pods: Vec<Seen>,
+    workers: usize,
+    now: Instant,
+    has_quota: bool,
+}
+
+impl Model {
+    fn new(servers: usize, workers: usize) -> Self {
+        let controller = Controller::new("j", 1, servers);
+        Self { controller, pods: Vec::new(), workers, now: Instant::now(), has_quota: true }
+    }
+
+    fn running(servers: usize, workers: usize) -> Self {
+        let mut model = Self::new(servers, workers);
+        model.step();
+        model.pods.iter_mut().for_each(|pod| pod.phase = Phase::Running);
+        model.step();
+        model
+    }
+
+    /// Takes a second, and carries out the actions.
+    fn step(&mut self) -> String {
+        self.now += Duration::from_secs(1);
+        let actions = self.controller.step(&self.pods, self.workers, self.now);
+        let words = actions.into_iter().map(|action| match action {
+            Action::Create(name, place) => {
+                let pod = Seen { name: name.clone(), place, phase: Phase::Unscheduled, is_terminating: false };
+                self.pods.extend(self.has_quota.then_some(pod));
+                format!("create {name}")
+            }
+            Action::Delete(name) => {
+                self.pod(&name[2..]).is_terminating = true;
+                format!("delete {name}")
+            }
+            Action::Expect(name) => format!("expect {name}"),
+            Action::Dismiss(name) => format!("dismiss {name}"),
+            Action::ReportExit(name, exit) => format!("{exit:?} {name}"),
+            Action::Fail(name) => format!("fail {name}"),
+        });
+        words.collect::<Vec<_>>().join(", ").replace("j-", "")
+    }
+
+    /// The seconds of the next `count` in which something happens.
+    fn steps(&mut self, count: usize) -> Vec<String> {
+        let all = (1..=count).map(|second| (second, self.step()));
+        all.filter(|(_, actions)| !actions.is_empty()).map(|(second, actions)| format!("{second}: {actions}")).collect()
+    }
+
+    fn pod(&mut self, name: &str) -> &mut Seen {
+        self.pods.iter_mut().find(|pod| pod.name[2..] == *name).unwrap()
+    }
+
+    fn sweep(&mut self) {
+        self.pods.retain(|pod| !pod.is_terminating);
+    }
+}
+
+#[test]
+fn only_scheduled_pods_are_waited_for() {
+    let mut model = Model::new(1, 2);
+    assert_eq!(model.steps(3), ["1: create server-0-1x1, create worker-0-1x2, create worker-1-1x3"]);
+    model.pod("server-0-1x1").phase = Phase::Running;
+    model.pod("worker-1-1x3").phase = Phase::Starting;
+    assert_eq!(model.steps(3), ["1: expect worker-1-1x3"]);
+}
+
+#[test]
+fn an_evicted_worker_is_replaced_while_it_leaves() {
+    let mut model = Model::running(0, 2);
+    model.pod("worker-0-1x1").is_terminating = true;
+    assert_eq!(model.steps(3), ["1: create worker-0-1x3"]);
+    model.controller.left("j-worker-0-1x1");
+    model.pod("worker-0-1x1").phase = Phase::Ended(Exit::Success);
+    assert_eq!(model.steps(3), ["1: Killed worker-0-1x1"]);
+}
+
+#[test]
+fn a_lost_workers_pod_is_deleted_unless_it_ends_and_then_its_log_stays_until_the_next_one() {
+    let mut model = Model::running(0, 2);
+    for pod in ["j-worker-0-1x1", "j-worker-1-1x2"] {
+        model.controller.lost(pod, model.now);
+    }
+    assert_eq!(model.step(), "create worker-0-1x3, create worker-1-1x4");
+    model.pod("worker-1-1x2").phase = Phase::Ended(Exit::Killed);
+    assert_eq!(model.steps(9), ["1: Killed worker-1-1x2", "2: delete worker-0-1x1"]);
+    model.pod("worker-1-1x4").phase = Phase::Ended(Exit::Failure);
+    assert_eq!(model.steps(3), ["1: Failure worker-1-1x4, delete worker-1-1x2", "2: create worker-1-1x5"]);
+}
+
+#[test]
+fn when_one_worker_of_a_pod_leaves_the_others_follow() {
+    let mut model = Model::running(0, 1);
+    model.controller.left("j-worker-0-1x1");
+    assert_eq!(model.steps(60), ["1: dismiss worker-0-1x1, create worker-0-1x2"]);
+}
+
+#[test]
+fn a_place_that_keeps_failing_is_tried_less_and_less() {
+    let mut model = Model { has_quota: false, ..Model::new(0, 1) };
+    let tries = (1..=40).filter(|_| model.step().contains("create"));
+    assert_eq!(tries.collect::<Vec<_>>(), [1, 3, 5, 8, 13, 22, 39]);
+}
+
+#[test]
+fn scaling_down_spares_the_pods_that_work() {
+    let mut model = Model::new(0, 3);
+    model.step();
+    model.pod("worker-1-1x2").phase = Phase::Running;
+    model.pod("worker-2-1x3").phase = Phase::Running;
+    model.step();
+    model.workers = 2;
+    assert_eq!(model.steps(3), ["1: dismiss worker-0-1x1, Killed worker-0-1x1, delete worker-0-1x1"]);
+    model.workers = 1;
+    assert_eq!(model.steps(60), ["1: dismiss worker-2-1x3"]);
+    model.pod("worker-2-1x3").phase = Phase::Ended(Exit::Success);
+    assert_eq!(model.steps(3), ["1: Success worker-2-1x3"]);
+    model.workers = 3;
+    assert_eq!(model.steps(3), ["1: create worker-0-1x4, create worker-2-1x5"]);
+}
+
+#[test]
+fn a_new_master_keeps_the_servers_and_outlives_the_workers() {
+    let mut model = Model { controller: Controller::new("j", 2, 1), ..Model::running(1, 2) };
+    model.pod("worker-0-1x2").phase = Phase::Ended(Exit::Failure);
+    assert_eq!(model.steps(9), ["1: delete worker-1-1x3"]);
+    model.sweep();
+    assert_eq!(model.steps(9), ["1: create worker-0-2x1, create worker-1-2x2"]);
+}
+
+#[test]
+fn a_server_is_remade_once_the_last_is_gone_and_its_error_ends_the_job() {
+    let mut model = Model::running(1, 1);
+    model.pod("server-0-1x1").is_terminating = true;
+    assert!(model.steps(9).is_empty());
+    model.sweep();
+    assert_eq!(model.steps(9), ["1: create server-0-1x3"]);
+    model.pod("server-0-1x3").phase = Phase::Ended(Exit::Failure);
+    assert_eq!(model.step(), "fail server-0-1x3");
+}
+
+#[test]
+fn at_the_end_no_pod_is_made_and_those_that_hold_out_are_deleted() {
+    let mut model = Model::new(0, 4);
+    model.step();
+    model.pods[..3].iter_mut().for_each(|pod| pod.phase = Phase::Running);
+    model.step();
+    model.controller.finishing();
+    model.pod("worker-0-1x1").phase = Phase::Ended(Exit::Success);
+    assert_eq!(model.steps(9), ["1: Success worker-0-1x1, delete worker-3-1x4"]);
+    model.controller.ended(model.now);
+    model.pod("worker-1-1x2").phase = Phase::Ended(Exit::Failure);
+    assert_eq!(model.steps(20), ["1: Failure worker-1-1x2", "15: delete worker-2-1x3"]);
+    assert!(!model.controller.is_done(&model.pods));
+    model.sweep();
+    assert!(model.controller.is_done(&model.pods));
+}

@@ -1,0 +1,84 @@
+//! The first process of a worker pod with several slots, which runs one worker in each. They stand and fall together.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::run::console::{Lines, relay, say};
+
+pub const SLOTS_COMMAND: &str = "run-slots";
+
+/// How long the others get to reach a commit after one has failed. It is what the kubelet gives.
+const TIME_TO_LEAVE: Duration = Duration::from_secs(30);
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+
+/// The names of a pod's workers, by slot.
+pub fn worker_names(pod: &str, slots: usize) -> impl Iterator<Item = String> {
+    (0..slots).map(move |slot| if slots == 1 { pod.to_owned() } else { format!("{pod}/{slot}") })
+}
+
+pub fn pod_of(worker: &str) -> &str {
+    worker.split_once('/').map_or(worker, |(pod, _)| pod)
+}
+
+/// Returns the exit code of the first worker that failed.
+pub fn run(slots: usize, command: &[OsString]) -> Result<u8> {
+    let pod = std::env::var("SIRTAKI_WORKER").context("this command is for the pods of `sirtaki submit`")?;
+    let must_leave = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(Signal::TERM.as_raw(), must_leave.clone())?;
+    // Left alone, each worker's thread pools would take every processor.
+    let threads = (std::thread::available_parallelism()?.get() / slots).max(1).to_string();
+    let pools = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"].into_iter().filter(|name| std::env::var_os(name).is_none());
+
+    let (over, running) = io::pipe()?;
+    std::thread::scope(|relays| {
+        let (_running, over, mut workers) = (running, &over, Vec::new());
+        for (slot, name) in worker_names(&pod, slots).enumerate() {
+            let (output, sink) = io::pipe()?;
+            let mut worker = Command::new(&command[0]);
+            worker.args(&command[1..]).env("SIRTAKI_WORKER", name).env("SIRTAKI_SLOT", slot.to_string());
+            worker.envs(pools.clone().map(|name| (name, &threads)));
+            worker.stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink);
+            workers.push((slot, worker.spawn().with_context(|| format!("could not start {:?}", command[0]))?));
+            let (mut lines, prefix) = (Lines::default(), format!("[{slot}] "));
+            relays.spawn(move || relay(output, over, |bytes| _ = io::stdout().write_all(&lines.push(&prefix, bytes))));
+        }
+        wait(workers, &must_leave)
+    })
+}
+
+fn wait(mut workers: Vec<(usize, Child)>, must_leave: &AtomicBool) -> Result<u8> {
+    let mut failure: Option<(u8, Instant)> = None;
+    while !workers.is_empty() {
+        std::thread::sleep(POLL_PERIOD);
+        for (slot, mut worker) in std::mem::take(&mut workers) {
+            match worker.try_wait()? {
+                None => workers.push((slot, worker)),
+                Some(status) if !status.success() && failure.is_none() => {
+                    say(format_args!("the worker in slot {slot} has ended with {status}, so the pod ends"));
+                    failure = Some((exit_code(status), Instant::now()));
+                    must_leave.store(true, Ordering::Relaxed);
+                }
+                Some(_) => {}
+            }
+        }
+        let is_late = failure.is_some_and(|(_, at)| at.elapsed() > TIME_TO_LEAVE);
+        if must_leave.swap(false, Ordering::Relaxed) || is_late {
+            // As with the kubelet, what a worker has started gets no signal: a data loader would fail the step.
+            let signal = if is_late { Signal::KILL } else { Signal::TERM };
+            workers.iter().try_for_each(|(_, worker)| kill_process(Pid::from_child(worker), signal))?;
+        }
+    }
+    Ok(failure.map_or(0, |(code, _)| code))
+}
+
+fn exit_code(status: ExitStatus) -> u8 {
+    status.signal().map(|signal| 128 + signal).or(status.code()).unwrap_or(1) as u8
+}
