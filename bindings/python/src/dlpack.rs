@@ -56,10 +56,10 @@ struct Managed {
     deleter: Option<unsafe extern "C" fn(*mut Managed)>,
 }
 
-/// A framework's tensor. Its capsule stays unused and keeps the memory alive, so dropping this needs no GIL: PyO3 puts
-/// off the release until some thread has it.
+/// A framework's tensor. Its owner, such as a capsule that stays unused, keeps the memory alive. So dropping this needs
+/// no GIL: PyO3 puts off the release until some thread has it.
 pub struct Foreign {
-    _capsule: Py<PyCapsule>,
+    _owner: Py<PyAny>,
     dtype: DType,
     shape: SmallVec<[usize; 4]>,
     len: usize,
@@ -101,7 +101,16 @@ impl Foreign {
             return Err(PyValueError::new_err("a tensor must have its elements in memory"));
         }
         let address = if len == 0 { align_of::<u64>() } else { start + tensor.byte_offset as usize };
-        Ok(Self { _capsule: capsule.unbind(), dtype, shape, len, address, device })
+        Ok(Self { _owner: capsule.into_any().unbind(), dtype, shape, len, address, device })
+    }
+
+    /// The contiguous elements at `address` in host memory that `owner` keeps. `dtype` is a place in [`TYPES`].
+    pub fn at(owner: Py<PyAny>, address: usize, dtype: usize, shape: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        let shape = shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<SmallVec<_>>>()?;
+        let Some(&(dtype, ..)) = TYPES.get(dtype).filter(|_| address != 0) else {
+            return Err(PyValueError::new_err("a tensor must have a known type, and its elements in memory"));
+        };
+        Ok(Self { _owner: owner, dtype, len: shape.iter().product(), shape, address, device: None })
     }
 
     fn bytes(&self) -> *mut [u8] {
@@ -111,7 +120,7 @@ impl Foreign {
 
 impl Buffer for Foreign {
     fn view(&self) -> sirtaki::Result<View<'_>> {
-        // SAFETY: the capsule keeps `len` contiguous elements alive, which the program leaves alone while in flight.
+        // SAFETY: the owner keeps `len` contiguous elements alive, which the program leaves alone while in flight.
         let view = unsafe {
             match self.device {
                 Some(device) => View::from_device(self.dtype, self.address, self.len, device),

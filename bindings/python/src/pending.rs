@@ -30,6 +30,12 @@ impl Outcome for Vec<Foreign> {
     }
 }
 
+impl Outcome for Foreign {
+    fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        Ok(py.None())
+    }
+}
+
 impl Outcome for usize {
     fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         pyo3::IntoPyObjectExt::into_py_any(self, py)
@@ -56,11 +62,16 @@ impl Outcome for Vec<Received> {
 }
 
 trait Operation: Send {
+    fn is_done(&self) -> bool;
     fn wait_timeout(&mut self, timeout: Duration) -> bool;
     fn finish(self: Box<Self>, py: Python<'_>) -> PyResult<Py<PyAny>>;
 }
 
 impl<T: Outcome> Operation for sirtaki::Pending<T> {
+    fn is_done(&self) -> bool {
+        self.is_done()
+    }
+
     fn wait_timeout(&mut self, timeout: Duration) -> bool {
         self.wait_timeout(timeout)
     }
@@ -91,6 +102,10 @@ impl Pending {
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        // Most operations are done along with an earlier one, and letting go of the GIL would cost more than the rest.
+        if let Some(operation) = self.0.try_lock().and_then(|mut it| it.take_if(|operation| operation.is_done())) {
+            return operation.finish(py);
+        }
         loop {
             let slice = || {
                 let mut operation = self.0.try_lock_for(SLICE)?;

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyTuple};
 use sirtaki::{Compression, Config, Op, Reduction};
 
 use crate::dlpack::Foreign;
@@ -93,6 +93,18 @@ fn reduction((op, prescale, postscale, compression): Options) -> PyResult<Reduct
 impl ProcessSet {
     fn allreduce(&self, name: &str, capsules: Capsules<'_>, stream: usize, options: Options) -> PyResult<Pending> {
         Pending::new(self.0.grouped_allreduce(name, tensors(capsules, stream)?, reduction(options)?))
+    }
+
+    fn allreduce_at(
+        &self,
+        name: &str,
+        owner: Py<PyAny>,
+        address: usize,
+        dtype: usize,
+        shape: &Bound<'_, PyTuple>,
+        options: Options,
+    ) -> PyResult<Pending> {
+        Pending::new(self.0.allreduce(name, Foreign::at(owner, address, dtype, shape)?, reduction(options)?))
     }
 
     fn reducescatter(&self, name: &str, capsules: Capsules<'_>, stream: usize, options: Options) -> PyResult<Pending> {

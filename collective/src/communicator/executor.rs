@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tracing::trace_span;
 
@@ -22,8 +23,12 @@ const STAGED_SEGMENTS: usize = 16;
 /// The largest broadcast that travels with the stamps.
 const SMALL_BROADCAST_BYTES: usize = 512;
 
-/// The largest batch that can be paused. One that never has to wait runs to its end, which must not take long.
-const PAUSABLE_BYTES: usize = 16 << 20;
+/// The largest batch that can be paused at `deadline`. One that never has to wait runs to its end, which must not be
+/// much later: memory moves several bytes in a nanosecond.
+fn pausable_bytes(deadline: Instant) -> usize {
+    let left = deadline.saturating_duration_since(Instant::now());
+    usize::try_from(left.as_nanos()).unwrap_or(usize::MAX).max(16 << 20)
+}
 
 pub(crate) struct Executor {
     pub mover: Mover,
@@ -73,9 +78,9 @@ impl Executor {
 
     /// Whether a batch of `bytes`, in tensors like `spec`, keeps to the rules of the channel's bookmark. Those that go
     /// by the board or by recursive doubling do, which are the ones so short that a thread switch would count.
-    pub fn can_pause(&mut self, group: &Group, kind: &Kind, spec: &TensorSpec, bytes: usize) -> bool {
+    pub fn can_pause(&mut self, group: &Group, kind: &Kind, spec: &TensorSpec, bytes: usize, at: Instant) -> bool {
         let (bytes, small_bytes) = match kind {
-            _ if spec.is_on_device || bytes > PAUSABLE_BYTES => return false,
+            _ if spec.is_on_device || bytes > pausable_bytes(at) => return false,
             Kind::Allreduce(reduction) if reduction.op != Op::Adasum => (
                 Wire::new(spec.dtype, *reduction, group.len()).travelling_bytes(bytes),
                 STAGED_SEGMENTS * self.mover.segment_bytes,
@@ -89,11 +94,11 @@ impl Executor {
     }
 
     /// A guess at [`can_pause`](Self::can_pause), for a thread that does not have the executor.
-    pub fn is_likely_to_pause(job: &Job, signature: &Signature) -> bool {
+    pub fn is_likely_to_pause(job: &Job, signature: &Signature, at: Instant) -> bool {
         let is_one_host = job.roster.hosts.len() == 1 && Channel::shares_memory(job, ChannelId::Data);
         let bytes: usize = signature.tensors.iter().map(TensorSpec::bytes).sum();
         matches!(signature.kind, Kind::Allreduce(_) | Kind::Broadcast { .. } | Kind::Barrier)
-            && bytes <= if is_one_host { PAUSABLE_BYTES } else { MAX_SMALL_BYTES }
+            && bytes <= if is_one_host { pausable_bytes(at) } else { MAX_SMALL_BYTES }
             && signature.tensors.iter().all(|tensor| !tensor.is_on_device)
     }
 

@@ -1,9 +1,11 @@
 //! Decides which thread steps the engine.
 //!
 //! A caller that has to wait anyway steps it itself, which saves two thread switches for each operation. The
-//! background thread takes over whenever no caller has done so for a moment, and hands back when one wants to.
+//! background thread takes over when there is work and no caller has been here for a moment, or when none has been here
+//! for long, and hands back when one wants to.
 //! A caller with a deadline does the same, but leaves to that thread any batch that could not be paused.
 
+use std::mem::{replace, take};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -24,6 +26,10 @@ use crate::os::exit::{Finish, finish_at_exit};
 
 /// How long the background thread leaves the engine to a caller who has just used it and may be back.
 const GRACE: Duration = Duration::from_micros(250);
+/// How many times in a row submissions alone renew the grace, so that an endless stream of them still moves.
+const RENEWALS: u32 = 8;
+/// How long it leaves an engine that nobody needs. A loop of short steps then never has to ask for it back.
+const REST: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 struct State {
@@ -32,6 +38,9 @@ struct State {
     /// How often a caller has taken the engine or given it back.
     handovers: u64,
     background_has_engine: bool,
+    /// It has to be woken for any work.
+    background_rests: bool,
+    /// It has to be woken when the engine is put back.
     background_is_parked: bool,
     /// Someone waits for an operation without stepping the engine.
     is_urgent: bool,
@@ -105,7 +114,11 @@ impl Driver {
         }
         state.in_flight.insert(key.clone(), operation.clone());
         state.queue.push((operation.clone(), span));
+        let must_wake = take(&mut state.background_rests);
         drop(state);
+        if must_wake {
+            self.shared.for_background.notify_one();
+        }
         self.shared.nudge.raise();
         Ok(operation)
     }
@@ -119,7 +132,7 @@ impl Driver {
         shared.waiters.fetch_add(1, Relaxed);
         let mut state = shared.state.lock();
         let mut wants_engine =
-            deadline.is_none() || Executor::is_likely_to_pause(self.job(), &operation.request.signature);
+            deadline.is_none_or(|it| Executor::is_likely_to_pause(self.job(), &operation.request.signature, it));
         while !operation.is_done() {
             let is_late = is_past(deadline);
             if is_late || !wants_engine {
@@ -130,7 +143,8 @@ impl Driver {
                 state.handovers += 1;
                 wants_engine = shared.drive(&mut state, deadline, || operation.is_done());
                 state.handovers += 1;
-                if state.background_is_parked || state.is_urgent || state.ended.is_some() {
+                let is_missed = state.background_is_parked || state.background_rests && state.has_work();
+                if is_missed || state.is_urgent || state.ended.is_some() {
                     shared.for_background.notify_one();
                 }
                 continue;
@@ -159,12 +173,17 @@ impl Driver {
 }
 
 impl State {
+    /// Whether the engine is free, and someone may be waiting for it to be stepped.
+    fn has_work(&self) -> bool {
+        self.engine.as_ref().is_some_and(|engine| !self.queue.is_empty() || self.is_leaving || engine.is_needed())
+    }
+
     /// Takes the buffers out of the abandoned operations that have finished.
     fn sweep(&mut self) -> Vec<Contents> {
         let finished = self.abandoned.extract_if(.., |operation| operation.is_done());
         let empty = |operation: Arc<Operation>| {
             self.in_flight.remove(&operation.request.key);
-            std::mem::take(&mut *operation.contents.lock())
+            take(&mut *operation.contents.lock())
         };
         finished.map(empty).collect()
     }
@@ -175,19 +194,29 @@ impl Shared {
         // Where every processor computes, each submission would otherwise interrupt the thread that is making the next.
         os::policy::give_way();
         let mut state = self.state.lock();
-        let mut seen = state.handovers;
+        let (mut handovers, mut queued, mut renewals, mut has_rested) = (state.handovers, 0, 0, true);
         while state.ended.is_none() {
-            let is_quiet = std::mem::replace(&mut seen, state.handovers) == state.handovers;
-            if state.engine.is_some() && (is_quiet || state.is_urgent || state.is_leaving) {
+            let was_used = replace(&mut handovers, state.handovers) != state.handovers;
+            let has_grown = replace(&mut queued, state.queue.len()) < state.queue.len();
+            renewals = if was_used { 0 } else { renewals + u32::from(has_grown) };
+            let is_renewed = has_grown && renewals <= RENEWALS && self.job.device.get().is_none();
+            let is_quiet = !was_used && !is_renewed;
+            let is_due = take(&mut has_rested) || state.has_work();
+            if state.engine.is_some() && (is_quiet && is_due || state.is_urgent || state.is_leaving) {
                 (state.background_has_engine, state.is_urgent) = (true, false);
                 self.drive(&mut state, None, || self.caller_wants_engine.load(Relaxed));
                 state.background_has_engine = false;
                 self.caller_wants_engine.store(false, Relaxed);
                 state.is_urgent = false;
-            } else if is_quiet {
+            } else if is_quiet && is_due {
                 state.background_is_parked = true;
                 self.for_background.wait(&mut state);
                 state.background_is_parked = false;
+                continue;
+            } else if is_quiet {
+                state.background_rests = true;
+                has_rested = self.for_background.wait_for(&mut state, REST).timed_out();
+                state.background_rests = false;
                 continue;
             }
             if state.ended.is_none() {
@@ -200,6 +229,7 @@ impl Shared {
     /// it back. Returns false if the next batch is not for a thread with a deadline.
     fn drive(&self, state: &mut MutexGuard<State>, deadline: Option<Instant>, should_stop: impl Fn() -> bool) -> bool {
         let Some(mut engine) = state.engine.take() else { return true };
+        engine.resume(!state.background_has_engine);
         let outcome = MutexGuard::unlocked(state, || {
             catch_unwind(AssertUnwindSafe(|| self.step(&mut engine, deadline, should_stop)))
         });

@@ -146,6 +146,18 @@ impl Engine {
         Ok(())
     }
 
+    /// Call when a thread starts stepping. A caller has nothing else to do, and ranks in one step of training are often
+    /// a millisecond apart, so it stays awake longer than the background thread.
+    pub fn resume(&mut self, is_caller: bool) {
+        self.control.is_patient = is_caller;
+    }
+
+    /// Whether an operation may depend on this engine being stepped, other than one that this rank has yet to submit.
+    /// A GPU's operations never wait for a thread to wake twice.
+    pub fn is_needed(&self) -> bool {
+        !self.run.batches.is_empty() || self.negotiation.is_needed() || self.control.job.device.get().is_some()
+    }
+
     /// Call when a thread stops stepping.
     pub fn pause(&mut self) {
         self.control.progress();
@@ -248,8 +260,8 @@ impl Engine {
             let group = self.group(&request.key.ranks);
             let spec = |&(index, tensor): &Item| &self.run.tasks[index].0.request.signature.tensors[tensor];
             let bytes = || batch.iter().map(|item| spec(item).bytes()).sum();
-            if deadline.is_some() && !self.executor.can_pause(&group, &request.signature.kind, spec(&batch[0]), bytes())
-            {
+            let kind = &request.signature.kind;
+            if deadline.is_some_and(|it| !self.executor.can_pause(&group, kind, spec(&batch[0]), bytes(), it)) {
                 return Ok(Step::Declined);
             }
             let _span = debug_span!("transfer", first = %request, tensors = batch.len()).entered();

@@ -36,6 +36,12 @@ impl<T> Pending<T> {
         contents.error.take().map_or_else(|| Ok((self.finish)(contents)), Err)
     }
 
+    /// Whether the operation has finished or failed. Unlike [`poll`](Self::poll) it only looks: it neither hurries the
+    /// operation nor frees its name.
+    pub fn is_done(&self) -> bool {
+        self.operation.is_done()
+    }
+
     /// Whether [`wait`](Self::wait) would return at once. For telling stalls from slow ranks, a rank that keeps asking
     /// counts as blocked.
     pub fn poll(&mut self) -> bool {

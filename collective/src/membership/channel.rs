@@ -22,6 +22,8 @@ use crate::transport::tcp::{Directory, Tcp};
 const SPIN: Duration = Duration::from_micros(5);
 /// ...then yields the processor between looks until this much time has passed, and then sleeps.
 const YIELD: Duration = Duration::from_micros(300);
+/// The same for a channel that [is patient](Channel::is_patient).
+const PATIENT_YIELD: Duration = Duration::from_millis(2);
 /// A yield that takes this long has given a whole time slice to a thread that computes. Waits then go straight to sleep
 /// for a while, since a thread that is woken gets the processor back at once.
 const HOGGED: Duration = Duration::from_millis(1);
@@ -75,6 +77,8 @@ pub(crate) struct Channel {
     boards: Option<[Board; 2]>,
     may_spin: bool,
     no_yield_until: Option<Instant>,
+    /// Whether waits put off sleeping for longer.
+    pub is_patient: bool,
     wait: Wait,
     pub bookmark: Bookmark,
     /// The number of the in-order call under way, from 1. It stays 0 if the ranks leave by agreement instead.
@@ -95,6 +99,7 @@ impl Channel {
             boards: None,
             may_spin: !roster.is_crowded(job.rank),
             no_yield_until: None,
+            is_patient: false,
             wait: Wait::default(),
             bookmark: Bookmark::default(),
             call: 0,
@@ -285,9 +290,10 @@ impl Channel {
             return Err(Error::new(ErrorKind::Stalled, "the collective was paused"));
         }
         let waited = now - *self.wait.since.get_or_insert(now);
+        let patience = if self.is_patient && self.may_spin { PATIENT_YIELD } else { YIELD };
         if self.may_spin && waited < SPIN {
             self.wait.spins = 0;
-        } else if waited < YIELD && self.no_yield_until.is_none_or(|until| now > until) {
+        } else if waited < patience && self.no_yield_until.is_none_or(|until| now > until) {
             std::thread::yield_now();
             let away = now.elapsed();
             self.no_yield_until = (away > HOGGED).then(|| now + 10 * away.min(10 * HOGGED));

@@ -100,3 +100,23 @@ fn a_barrier_and_a_join_can_be_given_up_and_taken_up_again() {
         assert_eq!(world.allgather("last", [last]).unwrap().wait().unwrap().tensor.into_vec(), Ok(vec![last; 3]));
     });
 }
+
+/// The background thread may be in its grace, at rest or in charge, and each submission renews the grace.
+#[test]
+fn an_operation_that_nobody_waits_for_finishes_however_the_program_goes_on() {
+    with_worlds(3, |world| {
+        for (pause, keeps_submitting) in [0, 1, 5, 30].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+            world.barrier().unwrap();
+            std::thread::sleep(Duration::from_millis(pause));
+            let (first, alone) =
+                (world.allreduce("a", [1], Op::Sum).unwrap(), world.process_set([world.rank()]).unwrap());
+            while !first.is_done() {
+                if keeps_submitting {
+                    drop(alone.allreduce("", [1], Op::Sum).unwrap());
+                }
+                std::thread::sleep(Duration::from_micros(20));
+            }
+            assert_eq!(first.wait(), Ok([3]));
+        }
+    });
+}

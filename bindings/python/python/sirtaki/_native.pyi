@@ -33,6 +33,11 @@ class Pending(Generic[_T]):
 @final
 class ProcessSet:
     def allreduce(self, name: str, capsules: Sequence[Any], stream: int, options: _Options) -> Pending[None]: ...
+    def allreduce_at(
+        self, name: str, owner: object, address: int, dtype: int, shape: tuple[int, ...], options: _Options
+    ) -> Pending[None]:
+        """Of contiguous elements in host memory, which `owner` keeps. `dtype` is 0 to 3: f32, f16, f64 or bf16."""
+
     def broadcast(self, name: str, capsules: Sequence[Any], stream: int, root: int) -> Pending[None]: ...
     def allgather(self, name: str, capsules: Sequence[Any], stream: int) -> Pending[_Received]: ...
     def reducescatter(

@@ -84,14 +84,16 @@ def synchronize(handle: int) -> Any:
     entry = job.in_flight.get(handle)
     if entry is None:
         return None
+    pending, finish, _, _ = entry
     try:
-        result = entry[0].wait()
+        result = pending.wait()
     except (CollectiveError, ValueError):
         job.in_flight.pop(handle, None)
         raise
     job.in_flight.pop(handle, None)
-    job.latest_seen = max(job.latest_seen, handle)
-    return entry[1](result)
+    if handle > job.latest_seen:
+        job.latest_seen = handle
+    return finish(result) if callable(finish) else finish
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 from sirtaki import _native
 from sirtaki.errors import CollectiveError
@@ -18,8 +18,8 @@ class Job:
         self.world = world
         self.sets: dict[ProcessSet, _native.ProcessSet] = {}
         self.free_set_ids: deque[int] = deque()
-        # By handle: the operation, what makes its result, and its set and name.
-        self.in_flight: dict[int, tuple[_native.Pending[Any], Callable[[Any], Any], ProcessSet, str]] = {}
+        # By handle: the operation, its result or the function that makes that, and its set and name.
+        self.in_flight: dict[int, tuple[_native.Pending[Any], Any, ProcessSet, str]] = {}
         # The latest handle that the program has waited for.
         self.latest_seen = -1
         # How many optimizers' parameters have had each name in each set. Two models may both have an `fc.bias`.

@@ -100,6 +100,8 @@ pub(super) struct Negotiation<T> {
     /// The number of each set's last unnamed operation. All ranks clear these at the same orders.
     unnamed: FxHashMap<RankSet, u64>,
     is_leaving: bool,
+    /// Whether an operation of a set without this rank has ever come through it.
+    has_relayed: bool,
     last_tick: Instant,
     pub outgoing: Vec<(Rank, Message)>,
     pub events: VecDeque<Event<T>>,
@@ -121,6 +123,7 @@ impl<T> Negotiation<T> {
             own_join: None,
             unnamed: FxHashMap::default(),
             is_leaving: false,
+            has_relayed: false,
             last_tick: now,
             outgoing: Vec::new(),
             events: VecDeque::new(),
@@ -167,10 +170,18 @@ impl<T> Negotiation<T> {
             message if Some(from) == self.position.parent => self.obey(message),
             Message::Epoch(number) if number == self.number => self.epoch.current.add(&RankSet::one(from)),
             _ if !self.epoch.current.contains(from) => {}
-            Message::Have(request, ranks) => self.have(&request, &ranks),
+            Message::Have(request, ranks) => {
+                self.has_relayed |= !request.key.ranks.contains(self.me);
+                self.have(&request, &ranks);
+            }
             Message::Joined(rank) => self.joined(rank),
             message => self.gather(message),
         }
+    }
+
+    /// Whether this rank has operations under way, or others are known to count on it for theirs.
+    pub fn is_needed(&self) -> bool {
+        self.has_relayed || !self.own.is_empty() || self.own_join.is_some() || !self.events.is_empty()
     }
 
     /// When `tick` has something to do. An idle rank has no timer.

@@ -7,6 +7,7 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable
 
 import numpy as np
@@ -112,6 +113,9 @@ class Reducer:
             unit = _Unit(self.names[group[0]], list(group), [self.slots[parameter] for parameter in group])
             self.units.append(unit)
             self.unit_of.update(dict.fromkeys(unit.slots, unit))
+        # How each parameter has a gradient. Going through NumPy in every step would cost more than sending them.
+        self.kinds = bytearray(len(self.slots))
+        self.kinds_capsules = [np.frombuffer(self.kinds, np.uint8).__dlpack__()]
         self.claim()
 
     def claim(self) -> None:
@@ -161,7 +165,17 @@ class Reducer:
     def _launch_held(self) -> None:
         units, self.held, self.held_bytes = self.held, [], 0
         for unit in units:
-            self._launch(unit, unit.parameters)
+            parameter = unit.parameters[0]
+            gradient: Any = parameter.grad
+            is_single = len(unit.parameters) == 1 and self.compression is None
+            if is_single and not gradient.is_sparse and gradient.is_contiguous() and not _is_shared(gradient):
+                # What `_launch` comes to for most gradients.
+                unit.launched_at = next(_clock)
+                unit.sent.append((parameter, gradient, _mark(gradient)))
+                handle = _submit.allreduce_(gradient, unit.name, self.process_set, self.options)
+                unit.waits.append(partial(synchronize, handle))
+            else:
+                self._launch(unit, unit.parameters)
 
     def _is_by_product(self, unit: _Unit) -> bool:
         return unit.launched_at < Reducer.last_step_at
@@ -198,13 +212,14 @@ class Reducer:
             other.synchronize()
         done = {slot for other in others for slot in other.unit_of}
 
-        kinds = np.array([self._kind(parameter.grad) for parameter in self.slots], np.uint8)
+        self.kinds[:] = [self._kind(parameter.grad) for parameter in self.slots]
         name = f"which gradients go with {self.units[0].name}"
-        handle = start("allreduce", name, self.process_set, lambda _: kinds, [kinds.__dlpack__()], 0, (Max, 1, 1, 0))
+        handle = start("allreduce", name, self.process_set, bool, self.kinds_capsules, 0, (Max, 1.0, 1.0, 0))
         late = [unit for unit in self.units if not unit.waits]
         if late:
+            synchronize(handle)
             # A parameter that no rank has used keeps its None, and the optimizer leaves it alone.
-            kind_of = dict(zip(self.slots, synchronize(handle).tolist()))
+            kind_of = dict(zip(self.slots, self.kinds))
             for unit in late:
                 used = [it for it in unit.parameters if kind_of[it] != _ABSENT and self.slots[it] not in done]
                 for parameter in used:

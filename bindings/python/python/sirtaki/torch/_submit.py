@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from sirtaki import _native
+from sirtaki import _native, _state
 from sirtaki._operations import start
 from sirtaki._sets import ProcessSet
 from sirtaki.errors import CollectiveError
@@ -18,6 +18,7 @@ from sirtaki.errors import CollectiveError
 Tensors = Union[Tensor, list[Tensor]]
 Options = tuple[int, float, float, int]
 _STRIDED = torch.strided
+_FLOATS = {torch.float32: 0, torch.float16: 1, torch.float64: 2, torch.bfloat16: 3}
 
 
 def _capsule(tensor: Tensor) -> Any:
@@ -62,15 +63,6 @@ def _each(function: Callable[[Tensor], Tensor], given: Tensors) -> Tensors:
 
 def in_place(kind: str, given: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> int:
     """An allreduce or a broadcast, whose result is `given` itself."""
-    # A step submits hundreds of these, and each layer of calls below costs as much as the submission itself.
-    if (
-        isinstance(given, Tensor)
-        and given.is_cpu
-        and given.layout is _STRIDED
-        and given.is_contiguous()
-        and not given.is_neg()
-    ):
-        return start(kind, name, members, lambda _: given, (_capsule(given),), 0, option)
     dense = _each(_dense, given)
 
     def finish(_: None) -> Tensors:
@@ -81,6 +73,35 @@ def in_place(kind: str, given: Tensors, name: str | None, members: ProcessSet, o
         return given
 
     return _start(kind, name, members, dense, finish, option)
+
+
+def allreduce_(tensor: Tensor, name: str | None, members: ProcessSet, options: Options) -> int:
+    """`in_place` with a short cut for plain floats on the CPU.
+
+    A step submits hundreds of these, and DLPack and the layers of calls would cost more than the submission itself.
+    """
+    job = _state.job
+    if (
+        job
+        and type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        key = name or ""
+        try:
+            pending = job.sets[members].allreduce_at(
+                key, tensor.untyped_storage(), tensor.data_ptr(), _FLOATS[tensor.dtype], tensor.shape, options
+            )
+        except (KeyError, ValueError, RuntimeError):
+            # The long way either copes or says what is wrong.
+            pass
+        else:
+            handle = next(_state.handles)
+            job.in_flight[handle] = (pending, tensor, members, key)
+            return handle
+    return in_place("allreduce", tensor, name, members, options)
 
 
 def on_copy(kind: str, given: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> int:

@@ -67,7 +67,7 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce` in place."""
     options = (choose_op(average, op), prescale_factor, postscale_factor, 0)
-    return cast("Tensor", synchronize(_submit.in_place("allreduce", tensor, name, process_set, options)))
+    return cast("Tensor", synchronize(_submit.allreduce_(tensor, name, process_set, options)))
 
 
 def allreduce_async(
@@ -95,7 +95,7 @@ def allreduce_async_(
 ) -> int:
     """Starts `allreduce_`."""
     options = (choose_op(average, op), prescale_factor, postscale_factor, 0)
-    return _submit.in_place("allreduce", tensor, name, process_set, options)
+    return _submit.allreduce_(tensor, name, process_set, options)
 
 
 def grouped_allreduce(
