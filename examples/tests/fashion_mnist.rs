@@ -1,5 +1,6 @@
 //! The training example, on the real data, under each launcher.
 
+mod chaos;
 #[path = "../../benches/tests/launch/mod.rs"]
 mod launch;
 
@@ -20,6 +21,17 @@ fn accuracy(output: &str) -> f64 {
 fn two_ranks_reach_85_percent() {
     let output = Launcher::Sirtaki.run(2, PROGRAM, "").unwrap();
     assert!(accuracy(&output) >= 85.0 && output.contains("samples/s"), "{output}");
+}
+
+/// The benchmark `chaos` is the long form.
+#[test]
+fn it_survives_every_kind_of_fault() {
+    let chaos::Outcome { accuracy, generations, repeated_steps, recoveries } =
+        chaos::run(PROGRAM, 2, chaos::Fault::ALL.into(), 0);
+    assert!(
+        accuracy >= 85.0 && generations >= 10 && repeated_steps > 0 && !recoveries.is_empty(),
+        "{accuracy}% after {generations} generations"
+    );
 }
 
 #[test]

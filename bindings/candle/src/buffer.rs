@@ -18,6 +18,21 @@ macro_rules! for_type {
     };
 }
 
+pub(crate) fn to_host(tensor: &Tensor) -> Result<sirtaki::Tensor> {
+    fn copy<T: WithDType + Element>(tensor: &Tensor) -> Result<sirtaki::Tensor> {
+        sirtaki::Tensor::new(tensor.flatten_all()?.to_vec1::<T>()?, tensor.dims()).map_err(to_candle_error)
+    }
+    for_type!(DType, tensor.dtype(), copy(tensor))
+}
+
+pub(crate) fn from_host(tensor: sirtaki::Tensor, device: &Device) -> Result<Tensor> {
+    fn take<T: WithDType + Element>(tensor: sirtaki::Tensor, device: &Device) -> Result<Tensor> {
+        let shape = tensor.shape().to_vec();
+        Tensor::from_vec(tensor.into_vec::<T>().map_err(to_candle_error)?, shape, device)
+    }
+    for_type!(sirtaki::DType, tensor.dtype(), take(tensor, device))
+}
+
 /// A dense copy of a candle tensor, which any of Sirtaki's collectives takes. With the `cuda` feature, the copy of a
 /// tensor on a GPU stays there.
 ///
@@ -36,25 +51,18 @@ enum Copied {
 impl TensorBuffer {
     /// Copies `tensor`. Submit the copy on the same thread, since candle gives each thread its own CUDA stream.
     pub fn copy_of(tensor: &Tensor) -> Result<Self> {
-        fn on_host<T: WithDType + Element>(tensor: &Tensor) -> Result<sirtaki::Tensor> {
-            sirtaki::Tensor::new(tensor.flatten_all()?.to_vec1::<T>()?, tensor.dims()).map_err(to_candle_error)
-        }
         #[cfg(feature = "cuda")]
         if tensor.device().is_cuda() {
             use cuda::dense;
             return for_type!(DType, tensor.dtype(), dense(tensor)).map(|dense| Self(Copied::Cuda(dense)));
         }
-        Ok(Self(Copied::Host(for_type!(DType, tensor.dtype(), on_host(tensor))?, tensor.device().clone())))
+        Ok(Self(Copied::Host(to_host(tensor)?, tensor.device().clone())))
     }
 
     /// The elements as a candle tensor on the device that they came from, with no copy if they never left it.
     pub fn into_tensor(self) -> Result<Tensor> {
-        fn take<T: WithDType + Element>(tensor: sirtaki::Tensor, device: &Device) -> Result<Tensor> {
-            let shape = tensor.shape().to_vec();
-            Tensor::from_vec(tensor.into_vec::<T>().map_err(to_candle_error)?, shape, device)
-        }
         match self.0 {
-            Copied::Host(tensor, device) => for_type!(sirtaki::DType, tensor.dtype(), take(tensor, &device)),
+            Copied::Host(tensor, device) => from_host(tensor, &device),
             #[cfg(feature = "cuda")]
             Copied::Cuda(dense) => Ok(dense.tensor),
         }

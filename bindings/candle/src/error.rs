@@ -7,6 +7,10 @@ pub(crate) fn to_candle_error(error: sirtaki::Error) -> Error {
     Error::Io(std::io::Error::other(error))
 }
 
+pub(crate) fn to_sirtaki_error(error: Error) -> sirtaki::Error {
+    sirtaki_error(&error).cloned().unwrap_or_else(|| sirtaki::Error::new(sirtaki::ErrorKind::Misuse, error))
+}
+
 /// The Sirtaki error behind an error from this crate, so that a program can tell a lost peer from a bug.
 pub fn sirtaki_error(error: &Error) -> Option<&sirtaki::Error> {
     match error {

@@ -20,13 +20,19 @@
 //!
 //! Variables are matched between ranks by their names in a [`VarMap`](candle_nn::VarMap), since tensor ids differ from
 //! process to process. [`sirtaki_error`] finds Sirtaki's error inside one of candle's.
+//!
+//! [`Weights`] and [`AdamW`] are parts of the [`State`](sirtaki::training::State) of an elastic job.
 
+mod adamw;
 mod buffer;
 mod error;
 mod optimizer;
+mod state;
 mod variables;
 
+pub use adamw::AdamW;
 pub use buffer::TensorBuffer;
 pub use error::sirtaki_error;
 pub use optimizer::{DistributedConfig, DistributedOptimizer};
+pub use state::Weights;
 pub use variables::broadcast_variables;

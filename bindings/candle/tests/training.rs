@@ -5,8 +5,9 @@ mod threads;
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{AdamW, Linear, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap, linear};
+use sirtaki::training::{Snapshot, State};
 use sirtaki::{Config, ErrorKind, World};
-use sirtaki_candle::{DistributedConfig, DistributedOptimizer, broadcast_variables, sirtaki_error};
+use sirtaki_candle::{DistributedConfig, DistributedOptimizer, Weights, broadcast_variables, sirtaki_error};
 
 const BATCH: usize = 24;
 
@@ -100,4 +101,30 @@ fn models_of_different_shapes_are_an_error_that_names_the_variable() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn adamw_goes_on_from_a_snapshot_as_candles_goes_on_without_one() -> Result<()> {
+    let settings = ParamsAdamW { lr: 0.01, ..ParamsAdamW::default() };
+    let theirs = Model::new(0, 8)?;
+    let mut optimizer = AdamW::new(theirs.variables.all_vars(), settings.clone())?;
+    theirs.train(&mut optimizer, 0, 1)?;
+    let expected = theirs.train(&mut optimizer, 0, 1)?;
+
+    let (first, second, mut snapshot) = (Model::new(0, 8)?, Model::new(1, 8)?, Snapshot::new());
+    let [mut before, mut after] =
+        [&first, &second].map(|it| sirtaki_candle::AdamW::of(&it.variables, settings.clone()).unwrap());
+    first.train(&mut before, 0, 1)?;
+    Weights::new(&first.variables).save(&mut snapshot).and_then(|()| before.save(&mut snapshot)).unwrap();
+    Weights::new(&second.variables).load(&snapshot).and_then(|()| after.clone().load(&snapshot)).unwrap();
+    let resumed = second.train(&mut after, 0, 1)?;
+    assert_eq!(resumed, first.train(&mut before, 0, 1)?);
+    assert!(
+        resumed.iter().zip(&expected).all(|(ours, theirs)| (ours - theirs).abs() < 1e-4),
+        "{resumed:?} {expected:?}"
+    );
+
+    let error = Weights::new(&Model::new(0, 9)?.variables).load(&snapshot).unwrap_err();
+    assert!(error.to_string().contains(r#"the saved "hidden.bias" is f32 [8], and the model's is f32 [9]"#), "{error}");
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod buffers;
 mod coordinator;
 mod disagreement;
+mod elastic;
 mod failure;
 #[cfg(feature = "cuda")]
 mod gpu;

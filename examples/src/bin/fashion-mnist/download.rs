@@ -1,5 +1,6 @@
 //! Fetches the data set where the system has no copy.
 
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -31,7 +32,11 @@ pub fn default_folder() -> Result<PathBuf> {
 }
 
 pub fn missing_files(folder: &Path, mirror: &str) -> Result<()> {
-    for (name, hash) in FILES.into_iter().filter(|(name, _)| !folder.join(name).exists()) {
+    let missing = || FILES.into_iter().filter(|(name, _)| !folder.join(name).exists());
+    // Ranks take turns, so that only the first downloads. Without the lock they would merely all do so.
+    let turn = missing().next().and_then(|_| std::fs::create_dir_all(folder).and_then(|()| File::open(folder)).ok());
+    _ = turn.as_ref().map(File::lock);
+    for (name, hash) in missing() {
         let url = format!("{}/{name}", mirror.trim_end_matches('/'));
         eprintln!("downloading {url}");
         fetch(&url, hash, folder, name).with_context(|| {
