@@ -103,6 +103,22 @@ impl Cluster {
         }
     }
 
+    /// Tells `see` the workers now and after every change, for ever. After an error it goes on trying.
+    pub(crate) async fn follow(&self, query: &Query, see: impl Fn(Result<Workers>)) {
+        let query = &query.clone().namespace(self.namespace());
+        let tell = |known: &Known| {
+            see(query.sort(&known.values().cloned().collect::<Vec<_>>()));
+            None::<()>
+        };
+        loop {
+            match self.list(query).await {
+                Ok((mut known, version)) => _ = self.watch(query, &version, &mut known, tell).await,
+                Err(error) => see(Err(error)),
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     pub(crate) async fn pods(&self, query: &Query) -> Result<Vec<Pod>> {
         Ok(self.list(query).await?.0.into_values().collect())
     }

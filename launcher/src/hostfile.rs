@@ -1,6 +1,6 @@
 //! Lists of hosts, in the dialects of Open MPI, MPICH, Intel MPI and Horovod.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::Ipv6Addr;
 use std::path::Path;
 
@@ -72,13 +72,28 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<Host>> {
 
 /// Reads a hostfile of any [`Format`]. A bare name has one slot, and the slots of a repeated host add up.
 pub fn parse(text: &str) -> Result<Vec<Host>> {
-    merge(input::lines(text).map(|(number, line)| host(line).map_err(|problem| Error::at_line(number, problem))))
+    merge(input::lines(text).map(|(number, line)| host(line, 1).map_err(|problem| Error::at_line(number, problem))))
+        .and_then(at_least_one)
 }
 
 /// Reads `a:4,b:4`.
 pub fn parse_list(text: &str) -> Result<Vec<Host>> {
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-    merge(entries.map(|entry| host(entry).map_err(Error::Input)))
+    merge(entries.map(|entry| host(entry, 1).map_err(Error::Input))).and_then(at_least_one)
+}
+
+/// Reads what a discovery script printed, which may be nothing. A bare name has `slots`, and of a repeated host the
+/// first entry counts.
+pub(crate) fn parse_discovered(text: &str, slots: usize) -> Result<Vec<Host>> {
+    let entries = input::lines(text).flat_map(|(number, line)| line.split(',').map(move |it| (number, it.trim())));
+    let entries = entries.filter(|(_, entry)| !entry.is_empty());
+    let hosts = entries.map(|(number, entry)| host(entry, slots).map_err(|problem| Error::at_line(number, problem)));
+    let mut seen = HashSet::new();
+    merge(hosts.filter(|host| host.as_ref().map_or(true, |host| seen.insert(host.name.to_ascii_lowercase()))))
+}
+
+fn at_least_one(hosts: Vec<Host>) -> Result<Vec<Host>> {
+    if hosts.is_empty() { Err(Error::Input("it names no host with a slot".into())) } else { Ok(hosts) }
 }
 
 fn merge(entries: impl Iterator<Item = Result<Host>>) -> Result<Vec<Host>> {
@@ -95,10 +110,10 @@ fn merge(entries: impl Iterator<Item = Result<Host>>) -> Result<Vec<Host>> {
             None => hosts.push(Host { name, slots }),
         }
     }
-    if hosts.is_empty() { Err(Error::Input("it names no host with a slot".into())) } else { Ok(hosts) }
+    Ok(hosts)
 }
 
-fn host(line: &str) -> Result<Host, String> {
+fn host(line: &str, default_slots: usize) -> Result<Host, String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = line.split_whitespace();
     let first = words.next().unwrap_or_default();
@@ -125,7 +140,7 @@ fn host(line: &str) -> Result<Host, String> {
         return Err(format!("{} is not a host name or an IP address", quoted(first)));
     }
     let name = user.map_or_else(|| address.to_owned(), |user| format!("{user}@{address}"));
-    Ok(Host { name, slots: slots.or(max_slots).unwrap_or(1) })
+    Ok(Host { name, slots: slots.or(max_slots).unwrap_or(default_slots) })
 }
 
 /// An IPv6 address has a count after it only if it is in brackets.
@@ -185,6 +200,17 @@ mod tests {
             "[fd00::1:4]:1 [fd00::2]:4 [fd00::3]:2 me@[fe80::1%eth0]:1 you@c:1 "
         );
         assert_eq!(parse_list("a:2, b,a,").unwrap(), [Host::new("a", 3), Host::new("b", 1)]);
+    }
+
+    #[test]
+    fn a_discovery_script_may_repeat_itself_or_print_nothing() {
+        for text in ["a\nb:4\n", "\u{feff}a\r\n\r\n b:4 \r\nA\nb:4\n# spare\nc:0", "a:2,b:4,\n", "a slots=2\nb slots=4"]
+        {
+            assert_eq!(parse_discovered(text, 2).unwrap(), [Host::new("a", 2), Host::new("b", 4)], "{text:?}");
+        }
+        assert_eq!(parse_discovered("\n", 1).unwrap(), []);
+        let error = parse_discovered("a\nNo resources found", 1).unwrap_err().to_string();
+        assert_eq!(error, "line 2: \"resources\" is not understood; write HOST slots=N or HOST:N");
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! `sirtaki run` on one host, with shell scripts as ranks.
 
+#[path = "run/elastic.rs"]
+mod elastic;
 mod support;
 
 use std::process::Child;

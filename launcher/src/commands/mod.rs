@@ -101,12 +101,13 @@ fn with_long_np(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let Some(run) = arguments.get(1).filter(|&it| it == "run").and_then(|it| all.find_subcommand(it)) else {
         return arguments;
     };
-    let takes_next = |flag: &str| {
+    let values_of = |flag: &str| {
         let is_named = |it: &clap::Arg| match flag.strip_prefix("--") {
             Some(long) => it.get_long() == Some(long) || it.get_all_aliases().is_some_and(|all| all.contains(&long)),
             None => it.get_short().is_some_and(|short| flag == format!("-{short}")),
         };
-        run.get_arguments().any(|it| is_named(it) && it.get_action().takes_values())
+        let flag = run.get_arguments().find(|it| is_named(it) && it.get_action().takes_values());
+        flag.map_or(0, |it| it.get_num_args().map_or(1, |values| values.min_values()))
     };
     let mut words = arguments.iter_mut().skip(2);
     while let Some(word) = words.next().filter(|word| word.as_encoded_bytes().starts_with(b"-") && *word != "--") {
@@ -114,9 +115,7 @@ fn with_long_np(mut arguments: Vec<OsString>) -> Vec<OsString> {
             *word =
                 if value.is_empty() { "--np".into() } else { format!("--np={}", value.trim_start_matches('=')).into() };
         }
-        if word.to_str().is_some_and(takes_next) {
-            words.next();
-        }
+        words.by_ref().take(word.to_str().map_or(0, values_of)).for_each(drop);
     }
     arguments
 }

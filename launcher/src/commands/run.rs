@@ -1,17 +1,22 @@
 //! `sirtaki run`
 
 use std::ffi::{OsStr, OsString};
+use std::io::{self, Read};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use sirtaki::Config;
+use sirtaki::training::Limits;
 
 use super::hostfile::Wait;
-use super::{count, print};
+use super::{count, duration, print};
+use crate::backoff::Backoff;
 use crate::hostfile::{self, Host};
 use crate::pods::{Address, Query, Selector};
+use crate::run::elastic::{self, Elasticity, Source};
 use crate::run::mpirun::Mpirun;
 use crate::run::shell::Shell;
 use crate::run::{MAX_LOCAL_RANKS, Plan, RESERVED_VARIABLES, Variables, parse_variable, supervisor};
@@ -22,11 +27,12 @@ const PASSED_ON: [&str; 5] = ["SIRTAKI_", "HOROVOD_", "NCCL_", "UCX_", "FI_"];
 const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];
 
 #[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("where").args(["hosts", "hostfile", "job", "selector", "part"])))]
+#[command(group(clap::ArgGroup::new("where").args(["hosts", "hostfile", "job", "selector", "part", "host_discovery_script"])))]
+#[command(group(clap::ArgGroup::new("elastic").multiple(true).args(["min_np", "max_np", "host_discovery_script"])))]
 pub struct Options {
-    /// The number of ranks; also written -np [default: all slots of the hosts]
+    /// The number of ranks, or of an elastic job's first workers; also written -np [default: all slots of the hosts]
     #[arg(short, long, visible_alias = "num-proc", value_name = "N", value_parser = count)]
-    #[arg(required_unless_present_any = ["hosts", "hostfile", "job", "selector"])]
+    #[arg(required_unless_present_any = ["hosts", "hostfile", "job", "selector", "min_np", "max_np", "host_discovery_script"])]
     np: Option<usize>,
     /// A variable for every rank; without a value, this shell's
     #[arg(short = 'x', long, value_name = "NAME[=VALUE]")]
@@ -38,6 +44,12 @@ pub struct Options {
     /// Start each line of output with the time
     #[arg(long, conflicts_with = "mpi")]
     timestamps: bool,
+    /// Where the program keeps its checkpoints; sets SIRTAKI_CHECKPOINT_DIR
+    #[arg(long, value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
+    /// For `sirtaki.run`: every worker of an elastic job reads all of standard input
+    #[arg(long, hide = true)]
+    input_to_all: bool,
     /// For horovodrun
     #[arg(long, hide = true)]
     like_horovod: bool,
@@ -54,7 +66,7 @@ pub struct Options {
     /// A hostfile of Open MPI, MPICH, Intel MPI or Horovod
     #[arg(long, value_name = "FILE", help_heading = "Hosts")]
     hostfile: Option<PathBuf>,
-    /// The slots of every host, whatever it says itself
+    /// The slots of every host, whatever it says itself; with a discovery script, of those that say nothing
     #[arg(long, value_name = "N", value_parser = count, help_heading = "Hosts")]
     slots: Option<usize>,
     /// The interface or CIDR block between hosts [default: by route]
@@ -72,7 +84,7 @@ pub struct Options {
     #[arg(long, value_name = "KEY=VALUE", help_heading = "Hosts")]
     ssh_option: Vec<OsString>,
     /// Start only the I-th of N equal parts of the ranks, here, where a scheduler starts one launcher on each host
-    #[arg(long, value_name = "I/N", value_parser = part, conflicts_with = "mpi", help_heading = "Hosts")]
+    #[arg(long, value_name = "I/N", value_parser = part, conflicts_with_all = ["mpi", "elastic"], help_heading = "Hosts")]
     part: Option<(usize, usize)>,
 
     /// Run on the ready worker pods of this Kubernetes job
@@ -90,8 +102,28 @@ pub struct Options {
     #[command(flatten, next_help_heading = "Pods")]
     wait: Wait,
 
+    /// Make the job elastic: it goes on while it has this many workers [default: -np, or else 1]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Elastic jobs")]
+    min_np: Option<usize>,
+    /// The most workers [default: all slots of the hosts]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Elastic jobs")]
+    max_np: Option<usize>,
+    /// A program or shell command that prints the hosts, as NAME or NAME:SLOTS on each line; run every second
+    #[arg(long, value_name = "SCRIPT", help_heading = "Elastic jobs")]
+    host_discovery_script: Option<OsString>,
+    /// How long to wait with too few workers [default: 10min]
+    #[arg(long, value_name = "TIME", value_parser = duration, requires = "elastic", help_heading = "Elastic jobs")]
+    elastic_timeout: Option<Duration>,
+    /// How often the workers may form a new generation [default: no limit]
+    #[arg(long, value_name = "N", requires = "elastic", help_heading = "Elastic jobs")]
+    reset_limit: Option<u64>,
+    /// The shortest and longest wait before a slot that keeps failing is refilled [default: 1s 1min]
+    #[arg(long, num_args = 2, value_names = ["MIN", "MAX"], value_parser = duration, action = clap::ArgAction::Set)]
+    #[arg(requires = "elastic", help_heading = "Elastic jobs")]
+    cooldown: Vec<Duration>,
+
     /// Start the ranks through mpirun
-    #[arg(long, help_heading = "MPI")]
+    #[arg(long, conflicts_with = "elastic", help_heading = "MPI")]
     mpi: bool,
     /// Which mpirun
     #[arg(long, value_name = "PATH", default_value = "mpirun", requires = "mpi", help_heading = "MPI")]
@@ -123,21 +155,13 @@ impl Options {
             "--namespace is for pods"
         );
         ensure!(self.via() == Via::Kubectl || self.container.is_none(), "--container is for `kubectl exec`");
+        if self.min_np.or(self.max_np).is_some() || self.host_discovery_script.is_some() {
+            return self.run_elastic(program, config);
+        }
         let (hosts, near) = self.hosts()?;
         let size = self.np.unwrap_or_else(|| hosts.iter().map(|host| host.slots).sum());
-        let plan = Plan {
-            program: program.to_owned(),
-            command: self.command.clone(),
-            variables: self.variables()?,
-            config,
-            hosts: fill(hosts, self.part.map_or(size, |(_, parts)| size / parts))?,
-            shell: self.shell(),
-            size,
-            part_from: self.part.map(|(index, parts)| index * size / parts),
-            output_folder: self.output_dir,
-            has_timestamps: self.timestamps,
-            is_like_horovod: self.like_horovod,
-        };
+        let hosts = fill(hosts, self.part.map_or(size, |(_, parts)| size / parts))?;
+        let plan = self.plan(program, config, hosts, size)?;
         let flags =
             self.mpi_args.iter().map(|it| shlex::split(it).context("--mpi-args has a quote that is not closed"));
         let flags: Vec<_> = flags.collect::<Result<Vec<_>>>()?.concat().into_iter().map(OsString::from).collect();
@@ -148,7 +172,63 @@ impl Options {
             (true, true) => vec![mpirun.describe(&plan)?],
             (false, true) => supervisor::describe(&plan),
         };
-        lines.iter().try_for_each(|line| print([line.as_encoded_bytes(), b"\n"].concat())).map(|()| 0)
+        print_all(&lines)
+    }
+
+    fn run_elastic(&self, program: &Path, config: Config) -> Result<u8> {
+        let mut limits = Limits::new(self.min_np.or(self.np).unwrap_or(1), self.max_np.unwrap_or(usize::MAX));
+        (limits.timeout, limits.resets) = (self.elastic_timeout.unwrap_or(limits.timeout), self.reset_limit);
+        let (size, flag) = self.np.map_or((limits.min, "--min-np"), |np| (np, "-np"));
+        ensure!(limits.min <= size, "--min-np is {}, which is more than the {size} of -np", limits.min);
+        ensure!(size <= limits.max, "{flag} is {size}, which is more than the {} of --max-np", limits.max);
+        let cooldown = match self.cooldown[..] {
+            [min, max] if min > max => bail!("--cooldown takes the shorter time first"),
+            [min, max] => Backoff::new(min, max),
+            _ => Backoff::default(),
+        };
+
+        let source = self.source()?;
+        let hosts = if source.is_some() { Vec::new() } else { self.hosts()?.0 };
+        let slots: usize = hosts.iter().map(|host| host.slots).sum();
+        ensure!(source.is_some() || size <= slots, "{flag} is {size}, but the hosts have {slots} slots");
+        let mut input = self.input_to_all.then(Vec::new);
+        input.iter_mut().try_for_each(|input| io::stdin().read_to_end(input).map(drop))?;
+        let (plan, elasticity) =
+            (self.plan(program, config, hosts, size)?, Elasticity { limits, cooldown, source, input });
+        if self.dry_run { print_all(&elastic::describe(&plan, &elasticity)) } else { elastic::run(&plan, elasticity) }
+    }
+
+    fn source(&self) -> Result<Option<Source>> {
+        if !self.is_for_pods() {
+            let slots = self.slots.unwrap_or(1);
+            return Ok(self.host_discovery_script.clone().map(|script| Source::Script { script, slots }));
+        }
+        if self.wait.wait.is_some() {
+            self.wait.for_workers(self.namespace.as_deref(), &self.query())?;
+        }
+        let address = if self.via() == Via::Ssh { Address::Ip } else { Address::Name };
+        Ok(Some(Source::Pods { namespace: self.namespace.clone(), query: self.query(), address, slots: self.slots }))
+    }
+
+    fn plan(&self, program: &Path, config: Config, hosts: Vec<Host>, size: usize) -> Result<Plan> {
+        Ok(Plan {
+            program: program.to_owned(),
+            command: self.command.clone(),
+            variables: self.variables()?,
+            config,
+            hosts,
+            shell: self.shell(),
+            size,
+            part_from: self.part.map(|(index, parts)| index * size / parts),
+            output_folder: self.output_dir.clone(),
+            has_timestamps: self.timestamps,
+            is_like_horovod: self.like_horovod,
+        })
+    }
+
+    fn query(&self) -> Query {
+        let query = self.job.iter().fold(Query::new(), Query::job);
+        self.selector.clone().into_iter().fold(query, Query::selector)
     }
 
     fn is_for_pods(&self) -> bool {
@@ -162,9 +242,7 @@ impl Options {
     /// With pods, also the address of the first.
     fn hosts(&self) -> Result<(Vec<Host>, Option<IpAddr>)> {
         let mut hosts = if self.is_for_pods() {
-            let query = self.job.iter().fold(Query::new(), Query::job);
-            let query = self.selector.clone().into_iter().fold(query, Query::selector);
-            let workers = self.wait.for_workers(self.namespace.as_deref(), &query)?;
+            let workers = self.wait.for_workers(self.namespace.as_deref(), &self.query())?;
             let by_ip = workers.hosts(Address::Ip, self.slots)?;
             let near = by_ip[0].name.parse().ok();
             return Ok((if self.via() == Via::Ssh { by_ip } else { workers.hosts(Address::Name, self.slots)? }, near));
@@ -173,8 +251,9 @@ impl Options {
         } else if let Some(path) = &self.hostfile {
             hostfile::read(path)?
         } else {
-            let (size, parts) = (self.np.unwrap_or(1), self.part.map_or(1, |(_, parts)| parts));
-            ensure!(size % parts == 0, "{size} ranks do not make {parts} equal parts");
+            let size = self.np.or(self.max_np).or(self.min_np).unwrap_or(1);
+            let parts = self.part.map_or(1, |(_, parts)| parts);
+            ensure!(size.is_multiple_of(parts), "{size} ranks do not make {parts} equal parts");
             ensure!(self.via() == Via::Ssh, "--via kubectl needs pods: give --job, -l, -H or --hostfile");
             vec![Host::new("localhost", size / parts)]
         };
@@ -205,8 +284,16 @@ impl Options {
         };
         let own = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_passed_on) && !is_reserved(name));
         let interface = self.interface.iter().map(|interface| ("SIRTAKI_INTERFACE".into(), interface.into()));
-        Ok(own.chain(self.env.clone()).chain(interface).collect())
+        // A pod's folders are not this host's.
+        let absolute = |folder| if self.via() == Via::Ssh { std::path::absolute(folder) } else { Ok(folder) };
+        let folder = self.checkpoint_dir.clone().map(absolute).transpose()?;
+        let folder = folder.map(|folder| ("SIRTAKI_CHECKPOINT_DIR".into(), folder.into()));
+        Ok(own.chain(self.env.clone()).chain(interface).chain(folder).collect())
     }
+}
+
+fn print_all(lines: &[OsString]) -> Result<u8> {
+    lines.iter().try_for_each(|line| print([line.as_encoded_bytes(), b"\n"].concat())).map(|()| 0)
 }
 
 /// Gives `size` ranks to the hosts in order, each all that it can take, and leaves out those that get none.

@@ -1,16 +1,17 @@
 //! Starts and watches the ranks of one host.
 
+use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use crossbeam::channel::{Sender, unbounded};
+use crossbeam::channel::{Receiver, Sender, unbounded};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use sirtaki::{Config, Rendezvous};
 
@@ -24,39 +25,41 @@ pub const AGENT_COMMAND: &str = "agent";
 /// Called from many threads. It may block, which holds back a rank's output.
 pub(super) type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 
-/// Dropping it kills the ranks and all that they started, and reports their last output.
 pub(super) struct Agent {
+    program: PathBuf,
     report: Reporter,
     rendezvous: Option<Rendezvous>,
     input: Option<Sender<Vec<u8>>>,
-    over: Arc<PipeReader>,
-    // Dropped in this order: the group dies, the relays are told to finish, and they are waited for.
-    group: Group,
-    _running: PipeWriter,
-    relays: Relays,
+    kept: Arc<Vec<u8>>,
+    /// By their first rank.
+    crews: HashMap<usize, Crew>,
+    relays: Vec<JoinHandle<()>>,
 }
 
-struct Relays(Vec<JoinHandle<()>>);
-
-impl Drop for Relays {
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(|relay| _ = relay.join());
-    }
+/// The ranks of one order. When it is dropped, their group dies and then their relays are told to finish.
+struct Crew {
+    group: Group,
+    _running: PipeWriter,
 }
 
 impl Agent {
-    pub fn new(program: &Path, report: Reporter) -> Result<Self> {
-        let ((over, _running), group) = (io::pipe()?, Group::new(program, Ending::Kill)?);
-        Ok(Self { report, rendezvous: None, input: None, over: over.into(), group, _running, relays: Relays(vec![]) })
+    pub fn new(program: &Path, report: Reporter) -> Self {
+        let (program, kept, crews) = (program.to_owned(), Arc::default(), HashMap::new());
+        Self { program, report, rendezvous: None, input: None, kept, crews, relays: Vec::new() }
     }
 
-    pub fn obey(&mut self, order: Order) {
-        if let Err(error) = self.try_to_obey(order) {
-            (self.report)(Report::Error(format!("{error:#}")));
+    /// Obeys until the orders end. Then it kills the ranks and all that they started, and reports their last output.
+    pub fn serve(mut self, orders: &Receiver<Order>) {
+        for order in orders.iter().take_while(|order| !matches!(order, Order::Finish)) {
+            if let Err(error) = self.obey(order) {
+                (self.report)(Report::Error(format!("{error:#}")));
+            }
         }
+        self.crews.clear();
+        self.relays.into_iter().for_each(|relay| _ = relay.join());
     }
 
-    fn try_to_obey(&mut self, order: Order) -> Result<()> {
+    fn obey(&mut self, order: Order) -> Result<()> {
         match order {
             Order::Hello { .. } => (self.report)(Report::Ready(network::own_address())),
             Order::Meet { size, is_one_host, interface } => {
@@ -70,10 +73,13 @@ impl Agent {
                 (self.report)(Report::Meeting(rendezvous.address(), variables.collect()));
             }
             Order::Start(start) => self.start(&start)?,
+            Order::Kill(rank) => _ = self.crews.remove(&rank),
+            Order::Keep(bytes) => Arc::make_mut(&mut self.kept).extend(bytes),
             Order::Input(bytes) if bytes.is_empty() => self.input = None,
             Order::Input(bytes) => _ = self.input.as_ref().map(|input| input.send(bytes)),
             Order::Signal(number) => {
-                self.group.signal(Signal::from_named_raw(number).context("an unknown signal")?);
+                let signal = Signal::from_named_raw(number).context("an unknown signal")?;
+                self.crews.values().for_each(|crew| crew.group.signal(signal));
                 if number == Signal::TSTP.as_raw() {
                     (self.report)(Report::Suspended);
                 }
@@ -86,27 +92,31 @@ impl Agent {
 
     fn start(&mut self, start: &Start) -> Result<()> {
         // Left alone, each rank's thread pools would take every processor, and NCCL any interface.
-        let threads = std::thread::available_parallelism().map_or(1, |all| (all.get() / start.ranks.len()).max(1));
+        let threads = std::thread::available_parallelism().map_or(1, |all| (all.get() / start.local_size).max(1));
         let mut defaults = vec![("OMP_NUM_THREADS", threads.to_string()), ("RAYON_NUM_THREADS", threads.to_string())];
         let interface = address_on(start.interface.clone())?.and_then(network::interface_with);
         defaults.extend(interface.map(|name| ("NCCL_SOCKET_IFNAME", format!("={name}"))));
         defaults.retain(|(name, _)| std::env::var_os(name).is_none());
         let folder = start.folder.as_ref().map(Path::new).filter(|folder| folder.is_dir());
-        allow_open_files(2 * start.ranks.len());
+        allow_open_files(2 * start.ranks.len() + 5 * self.crews.len());
+        self.relays.retain(|relay| !relay.is_finished());
 
+        let ((over, _running), group) = (io::pipe()?, Group::new(&self.program, Ending::Kill)?);
+        let (over, crew) = (Arc::new(over), Crew { group, _running });
         for &(rank, ref own) in &start.ranks {
             let mut command = Command::new(&start.command[0]);
             command.args(&start.command[1..]).envs(defaults.iter().cloned()).envs(&start.variables).envs(own);
             command.stdout(Stdio::piped()).stderr(Stdio::piped()).stdin(match start.input {
                 Input::Inherited if rank == 0 => Stdio::inherit(),
                 Input::Sent if rank == 0 => Stdio::piped(),
+                Input::Kept => Stdio::piped(),
                 _ => Stdio::null(),
             });
             if let Some(folder) = folder {
                 command.current_dir(folder).env("PWD", folder);
             }
-            match self.group.spawn(&mut command) {
-                Ok(child) => self.watch(rank, child)?,
+            match crew.group.spawn(&mut command) {
+                Ok(child) => self.watch(rank, child, start.input, &over)?,
                 Err(error) => {
                     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
                     let mut how = format!("could not start {:?}: {error}", start.command[0]);
@@ -117,14 +127,19 @@ impl Agent {
                 }
             }
         }
+        self.crews.insert(start.ranks[0].0, crew);
         Ok(())
     }
 
-    fn watch(&mut self, rank: usize, mut child: Child) -> Result<()> {
-        self.relay(rank, Stream::Out, child.stdout.take().context("no pipe from a rank")?)?;
-        self.relay(rank, Stream::Err, child.stderr.take().context("no pipe from a rank")?)?;
-        if let Some(input) = child.stdin.take() {
-            self.feed(input)?;
+    fn watch(&mut self, rank: usize, mut child: Child, input: Input, over: &Arc<PipeReader>) -> Result<()> {
+        self.relay(rank, Stream::Out, child.stdout.take().context("no pipe from a rank")?, over.clone())?;
+        self.relay(rank, Stream::Err, child.stderr.take().context("no pipe from a rank")?, over.clone())?;
+        match (child.stdin.take(), self.kept.clone()) {
+            (Some(mut pipe), kept) if input == Input::Kept => {
+                _ = Builder::new().spawn(move || pipe.write_all(&kept))?
+            }
+            (Some(pipe), _) => self.feed(pipe)?,
+            (None, _) => {}
         }
         let report = self.report.clone();
         Builder::new().spawn(move || match child.wait() {
@@ -134,10 +149,16 @@ impl Agent {
         Ok(())
     }
 
-    fn relay(&mut self, rank: usize, stream: Stream, source: impl Read + AsFd + Send + 'static) -> io::Result<()> {
-        let (report, over) = (self.report.clone(), self.over.clone());
+    fn relay(
+        &mut self,
+        rank: usize,
+        stream: Stream,
+        source: impl Read + AsFd + Send + 'static,
+        over: Arc<PipeReader>,
+    ) -> io::Result<()> {
+        let report = self.report.clone();
         let run = move || relay(source, &over, |bytes| report(Report::Output(rank, stream, bytes.to_vec())));
-        Builder::new().spawn(run).map(|thread| self.relays.0.push(thread))
+        Builder::new().spawn(run).map(|thread| self.relays.push(thread))
     }
 
     /// Asks for one chunk at a time, so that a rank which reads slowly holds up no order.
@@ -180,12 +201,11 @@ pub fn serve(program: &Path) -> Result<()> {
     let Some(hello @ Order::Hello { patience }) = inbox.receive()? else { bail!("this command is for `sirtaki run`") };
     inbox.set_patience(Some(patience));
 
-    let (mut agent, (orders, queue)) = (Agent::new(program, report.clone())?, unbounded());
+    let (agent, (orders, queue)) = (Agent::new(program, report.clone()), unbounded());
     orders.send(hello)?;
     Builder::new().spawn(move || pulse(&report, patience / PULSES))?;
     Builder::new().spawn(move || {
-        queue.iter().take_while(|order| !matches!(order, Order::Finish)).for_each(|order| agent.obey(order));
-        drop(agent);
+        agent.serve(&queue);
         let _between_reports = io::stdout().lock();
         std::process::exit(0);
     })?;

@@ -1,10 +1,12 @@
 //! Copies the ranks' output to the launcher's, in whole lines that start with the rank.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -25,7 +27,7 @@ pub fn say(message: impl Display) {
     _ = io::stderr().write_all(format!("sirtaki: {message}\n").as_bytes());
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Stream {
     Out,
     Err,
@@ -61,55 +63,69 @@ impl Lines {
 
 /// Where the output of all ranks goes.
 pub struct Console {
-    first_rank: usize,
+    folder: Option<PathBuf>,
     has_timestamps: bool,
     is_like_horovod: bool,
-    streams: Vec<[Mutex<Outlet>; 2]>,
+    /// Those that have not ended.
+    outlets: Mutex<HashMap<(usize, Stream), Arc<Outlet>>>,
 }
 
 struct Outlet {
-    lines: Lines,
+    prefix: String,
+    lines: Mutex<Lines>,
     copy: Option<(PathBuf, File)>,
 }
 
 impl Console {
-    /// The plan's folder also gets each stream as it is, in `rank.N/stdout` and `rank.N/stderr`.
-    pub fn new(plan: &Plan) -> Result<Self> {
+    pub fn new(plan: &Plan) -> Self {
         let Plan { has_timestamps, is_like_horovod, .. } = *plan;
-        let width = (plan.size - 1).to_string().len();
-        let outlet = |rank: usize, name| -> Result<_> {
-            let copy = plan.output_folder.as_ref().map(|folder| {
-                let folder = folder.join(format!("rank.{rank:0width$}"));
+        Self { folder: plan.output_folder.clone(), has_timestamps, is_like_horovod, outlets: Mutex::default() }
+    }
+
+    /// From now on the lines of `rank` start with `label`. The plan's folder also gets each stream as it is, in
+    /// `subfolder/stdout` and `subfolder/stderr`.
+    pub fn open(&self, rank: usize, label: impl Display, subfolder: &str) -> Result<()> {
+        for (stream, name) in [(Stream::Out, "stdout"), (Stream::Err, "stderr")] {
+            let copy = self.folder.as_ref().map(|folder| {
+                let folder = folder.join(subfolder);
                 let (made, path) = (fs::create_dir_all(&folder), folder.join(name));
                 let file = made.and_then(|()| File::create(&path));
                 file.with_context(|| format!("could not make {}", path.display())).map(|file| (path, file))
             });
-            Ok(Mutex::new(Outlet { lines: Lines::default(), copy: copy.transpose()? }))
-        };
-        let streams = plan
-            .shares()
-            .flat_map(|(_, ranks)| ranks)
-            .map(|rank| Ok([outlet(rank, "stdout")?, outlet(rank, "stderr")?]));
-        let (first_rank, streams) = (plan.part_from.unwrap_or(0), streams.collect::<Result<_>>()?);
-        Ok(Self { first_rank, has_timestamps, is_like_horovod, streams })
+            let prefix = if self.is_like_horovod { format!("[{label}]<{name}>:") } else { format!("[{label}] ") };
+            let outlet = Outlet { prefix, lines: Mutex::default(), copy: copy.transpose()? };
+            self.outlets.lock().insert((rank, stream), Arc::new(outlet));
+        }
+        Ok(())
     }
 
     /// No bytes are the end of the stream.
     pub fn write(&self, rank: usize, stream: Stream, bytes: &[u8]) -> Result<()> {
-        let outlets = self.streams.get(rank.wrapping_sub(self.first_rank)).context("output of an unknown rank")?;
-        let mut outlet = outlets[stream as usize].lock();
-        let time = self.has_timestamps.then(|| format!("{} ", humantime::format_rfc3339_millis(SystemTime::now())));
-        let tag = if self.is_like_horovod { ["<stdout>:", "<stderr>:"][stream as usize] } else { " " };
-        let lines = outlet.lines.push(&format!("{}[{rank}]{tag}", time.unwrap_or_default()), bytes);
-        if let Some((path, file)) = &mut outlet.copy {
-            file.write_all(bytes).with_context(|| format!("could not write {}", path.display()))?;
-        }
-        let shown = match stream {
-            Stream::Out => io::stdout().write_all(&lines).and_then(|()| io::stdout().flush()),
-            Stream::Err => io::stderr().write_all(&lines),
+        let outlet = match bytes {
+            [] => self.outlets.lock().remove(&(rank, stream)),
+            _ => self.outlets.lock().get(&(rank, stream)).cloned(),
         };
-        shown.context("could not write the output")
+        let outlet = outlet.context("output of an unknown rank")?;
+        let time = self.has_timestamps.then(|| format!("{} ", humantime::format_rfc3339_millis(SystemTime::now())));
+        let lines = outlet.lines.lock().push(&(time.unwrap_or_default() + &outlet.prefix), bytes);
+        if let Some((path, file)) = &outlet.copy {
+            (&*file).write_all(bytes).with_context(|| format!("could not write {}", path.display()))?;
+        }
+        show(stream, &lines)
     }
+
+    /// Ends the streams of a rank that can no longer do so.
+    pub fn close(&self, rank: usize) {
+        _ = [Stream::Out, Stream::Err].map(|stream| self.write(rank, stream, b""));
+    }
+}
+
+pub fn show(stream: Stream, lines: &[u8]) -> Result<()> {
+    let shown = match stream {
+        Stream::Out => io::stdout().write_all(lines).and_then(|()| io::stdout().flush()),
+        Stream::Err => io::stderr().write_all(lines),
+    };
+    shown.context("could not write the output")
 }
 
 /// Hands `sink` all of `source` and then no bytes. It also ends when `over` has closed and what was waiting has been

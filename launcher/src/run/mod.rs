@@ -1,10 +1,13 @@
 //! Starts the ranks of a job, and ends them together.
 //!
-//! An [`agent`] on each host starts that host's ranks. The [`supervisor`] directs them all: that of this host by calls,
-//! the others through a [`remote`] shell. With `--mpi`, [`mpirun`] does all of that instead.
+//! An [`agent`] on each host starts that host's ranks: that of this host on a thread, the others through a [`remote`]
+//! shell. Together they are a [`fleet`], which the [`supervisor`] directs, or the [`elastic`] one if the job's size may
+//! change. With `--mpi`, [`mpirun`] does all of that instead.
 
 pub mod agent;
 pub mod console;
+pub mod elastic;
+mod fleet;
 pub mod group;
 pub mod mpirun;
 mod network;
@@ -23,6 +26,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use sirtaki::Config;
 
+use self::protocol::{Input, Start};
 use self::shell::Shell;
 use crate::hostfile::Host;
 
@@ -32,7 +36,7 @@ pub const MAX_LOCAL_RANKS: usize = 1024;
 pub type Variables = BTreeMap<OsString, OsString>;
 
 /// Those that place a rank in its job.
-pub const RESERVED_VARIABLES: [&str; 7] = [
+pub const RESERVED_VARIABLES: [&str; 10] = [
     "SIRTAKI_RANK",
     "SIRTAKI_SIZE",
     "SIRTAKI_LOCAL_RANK",
@@ -40,6 +44,9 @@ pub const RESERVED_VARIABLES: [&str; 7] = [
     "SIRTAKI_RENDEZVOUS",
     "SIRTAKI_RENDEZVOUS_HOSTED",
     "SIRTAKI_TOKEN",
+    "SIRTAKI_MASTER",
+    "SIRTAKI_WORKER",
+    "SIRTAKI_SLOT",
 ];
 
 /// `NAME=VALUE`, or `NAME` for its value in this process.
@@ -61,7 +68,7 @@ pub struct Plan {
     pub variables: Variables,
     /// The launcher's settings, which `variables` pass on.
     pub config: Config,
-    /// Each with as many slots as it gets ranks.
+    /// Each with as many slots as it gets ranks. In an elastic job, those on offer at first, with all of their slots.
     pub hosts: Vec<Host>,
     pub shell: Shell,
     pub size: usize,
@@ -102,11 +109,25 @@ impl Plan {
         self.shares().map(of_host).collect()
     }
 
-    fn is_local(&self, host: &Host) -> bool {
-        !self.shell.is_for_pods() && network::is_this_host(&host.name)
+    /// The order that runs the command on `host`, with nothing to read.
+    fn start(&self, host: &str, ranks: Vec<(usize, Variables)>) -> Start {
+        let is_over_ssh = !self.is_local(host) && !self.shell.is_for_pods();
+        Start {
+            local_size: ranks.len(),
+            ranks,
+            command: self.command.clone(),
+            variables: self.variables.clone(),
+            interface: self.config.interface.clone(),
+            folder: std::env::current_dir().ok().filter(|_| is_over_ssh).map(Into::into),
+            input: Input::Nothing,
+        }
+    }
+
+    fn is_local(&self, host: &str) -> bool {
+        !self.shell.is_for_pods() && network::is_this_host(host)
     }
 
     fn remote_hosts(&self) -> impl Iterator<Item = &Host> {
-        self.hosts.iter().filter(|host| !self.is_local(host))
+        self.hosts.iter().filter(|host| !self.is_local(&host.name))
     }
 }

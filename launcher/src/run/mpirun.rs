@@ -77,7 +77,7 @@ impl Mpirun<'_> {
 
         let (events, inbox) = unbounded();
         let from_signals = events.clone();
-        signals::catch(move |signal| _ = from_signals.send(Err(signal)))?;
+        signals::catch(TIME_TO_EXIT, move |signal| _ = from_signals.send(Err(signal)))?;
         // mpirun gives its ranks process groups of their own, so only mpirun can end them.
         let group = Group::new(&plan.program, Ending::TerminateFirst)?;
         let mut command = Command::new(&words[0]);

@@ -40,7 +40,12 @@ pub enum Order {
         is_one_host: bool,
         interface: Option<String>,
     },
+    /// Start ranks in a process group of their own.
     Start(Box<Start>),
+    /// Kill the process group that was started with this rank first.
+    Kill(usize),
+    /// More of what ranks with [`Input::Kept`] read.
+    Keep(Vec<u8>),
     /// For rank 0, in answer to `WantsInput`. No bytes are the end.
     Input(Vec<u8>),
     Signal(i32),
@@ -53,8 +58,10 @@ pub enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub struct Start {
-    /// Each rank, with the variables that are its alone.
+    /// Each rank, or the number of an elastic job's worker, with the variables that are its alone.
     pub ranks: Vec<(usize, Variables)>,
+    /// How many share the host's processors.
+    pub local_size: usize,
     pub command: Vec<OsString>,
     pub variables: Variables,
     pub interface: Option<String>,
@@ -63,12 +70,15 @@ pub struct Start {
     pub input: Input,
 }
 
-/// What rank 0 reads.
+/// What the ranks read.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Input {
     Nothing,
+    /// Rank 0 reads the launcher's standard input, by itself or through [`Order::Input`].
     Inherited,
     Sent,
+    /// Each reads all that has come in [`Order::Keep`].
+    Kept,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -15,15 +15,20 @@ pub const TIME_TO_EXIT: Duration = Duration::from_secs(10);
 /// After that, how long the launcher gets, whose output may have no reader.
 const TIME_TO_FINISH: Duration = Duration::from_secs(3);
 
+/// How long ranks get after one of the signals that end a job. `SIGTERM` has a time of its own.
+pub fn patience(signal: Signal, time_to_leave: Duration) -> Duration {
+    if signal == Signal::TERM { time_to_leave } else { TIME_TO_EXIT }
+}
+
 /// From now on, they go to `handler`, on a thread of its own. Under `nohup`, `SIGHUP` stays ignored.
-pub fn catch(handler: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
+pub fn catch(time_to_leave: Duration, handler: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
     let wanted = ENDING.into_iter().chain(PASSING).filter(|&signal| signal != Signal::HUP || !is_ignored(signal));
     let mut signals = Signals::new(wanted.map(Signal::as_raw))?;
     std::thread::Builder::new().spawn(move || {
         for signal in signals.forever().filter_map(Signal::from_named_raw) {
             if ENDING.contains(&signal) {
                 std::thread::spawn(move || {
-                    std::thread::sleep(TIME_TO_EXIT + TIME_TO_FINISH);
+                    std::thread::sleep(patience(signal, time_to_leave) + TIME_TO_FINISH);
                     std::process::exit(exit_code(signal.as_raw()).into());
                 });
             }

@@ -73,6 +73,12 @@ impl Hosts {
         inside.filter(|(name, state)| !name.starts_with("sshd") && name != "bash" && *state != 'Z').collect()
     }
 
+    /// `pid` is as the process itself knows it.
+    fn signal(&self, name: &str, pid: &str) -> Outcome {
+        let inside = format!("--pid=/proc/{}/ns/pid_for_children sh -c", self.init.id());
+        command("nsenter", &inside, &[&format!("kill -{name} {pid}")]).run()
+    }
+
     fn wait_until_empty(&self) {
         eventually("nothing is left on the hosts", || self.processes().is_empty());
     }
@@ -170,6 +176,43 @@ mod over_ssh {
         eventually("all run", || stopped() == 0);
         send(&launcher, Signal::USR1);
         finish(launcher).fails_with(&["was killed by SIGUSR1"]);
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn an_elastic_job_outlives_a_partition_and_a_worker_that_comes_back_from_it() {
+        let (folder, hosts) = (elastic::Folder::new(), Hosts::new());
+        let mut launcher = hosts.launcher("-H localhost,10.77.1.2,10.77.1.3,10.77.1.9 --min-np 2 --cooldown 0 0");
+        // The launcher waits longer for the host than the master does for its worker, which therefore lives on.
+        let mut job = folder.start(launcher.args(["-x", "SIRTAKI_PEER_TIMEOUT=4"]));
+        let first = job.generation(3);
+        let cut_off = first.iter().find(|&&worker| job.host(worker) == "b").unwrap();
+        hosts.enter("ip", "link set to-b1 nomaster").run().success();
+        // Frozen as well, it does not see the time pass, and comes back as a member of its old generation.
+        hosts.signal("STOP", &job.pids(*cut_off)[0]).success();
+        assert!(!job.generation(2).contains(cut_off));
+        hosts.enter("ip", "link set to-b1 master bridge1").run().success();
+        hosts.signal("CONT", &job.pids(*cut_off)[0]);
+        let last = job.generation(3);
+        assert!(!last.contains(cut_off) && last.iter().filter(|worker| first.contains(worker)).count() == 2);
+        job.finishes(3);
+        hosts.wait_until_empty();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn an_elastic_job_loses_a_host_and_reaches_it_again() {
+        let (folder, hosts) = (elastic::Folder::new(), Hosts::new());
+        let mut launcher = hosts.launcher(&format!("{BOTH} --min-np 1"));
+        let mut job = folder.start(launcher.env("SIRTAKI_PEER_TIMEOUT", "4"));
+        job.generation(3);
+        hosts.enter("ip", "link set to-a1 nomaster").run().success();
+        let survivor = job.generation(1)[0];
+        job.says("cannot use the host 10.77.1.2: it has not answered for 4s");
+        hosts.enter("ip", "link set to-a1 master bridge1").run().success();
+        assert_eq!((job.generation(3)[0], job.host(survivor).as_str()), (survivor, "b"));
+        job.finishes(3);
+        hosts.wait_until_empty();
     }
 
     /// Needs a build with the `mpi` feature, and its mpirun in `MPIRUN`.

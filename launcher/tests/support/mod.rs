@@ -1,6 +1,8 @@
 //! Runs commands with a deadline.
 #![allow(dead_code)] // Each test program uses a part.
 
+pub mod elastic;
+
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};

@@ -68,7 +68,7 @@ def parser() -> argparse.ArgumentParser:
     hosts = parser.add_mutually_exclusive_group().add_argument
     hosts("-H", "--hosts", help="such as a:4,b:4")
     hosts("-hostfile", "--hostfile")
-    hosts("--host-discovery-script")
+    hosts("--host-discovery-script", help="prints the hosts of an elastic job; run every second")
     controller = parser.add_mutually_exclusive_group().add_argument
     controller("--gloo", dest="use_gloo", action="store_true", help="start the ranks without mpirun")
     controller("--mpi", dest="use_mpi", action="store_true", help="start the ranks through mpirun")
@@ -83,12 +83,12 @@ def parser() -> argparse.ArgumentParser:
         dest="timestamps", action="store_true", default=None)  # fmt: skip
     add("--log-without-timestamp", "--log-hide-timestamp", dest="timestamps", action="store_false", default=None)
     add("--disable-cache", action="store_true", help="nothing is cached in any case")
-    add("--min-np", "--min-num-proc", dest="min_num_proc", type=int)
-    add("--max-np", "--max-num-proc", dest="max_num_proc", type=int)
-    add("--slots-per-host", dest="slots", type=int)
-    add("--elastic-timeout", type=int)
-    add("--reset-limit", type=int)
-    add("--blacklist-cooldown-range", dest="cooldown_range", type=int, nargs=2)
+    add("--min-np", "--min-num-proc", dest="min_num_proc", type=int, help="makes the job elastic; -np by default")
+    add("--max-np", "--max-num-proc", dest="max_num_proc", type=int, help="all slots by default")
+    add("--slots-per-host", dest="slots", type=int, help="of a discovered host that has no count")
+    add("--elastic-timeout", type=int, help="seconds to wait with too few workers; 600 by default")
+    add("--reset-limit", type=int, help="how often the workers may form a new generation")
+    add("--blacklist-cooldown-range", dest="cooldown_range", type=int, nargs=2, metavar=("MIN", "MAX"))
     for setting in SETTINGS:
         kind: dict[str, Any] = (
             {"action": argparse.BooleanOptionalAction} if setting.kind is bool else {"type": setting.kind}

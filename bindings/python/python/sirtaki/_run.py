@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import os
 import pickle
 import re
 import secrets
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, TypeVar
 
@@ -32,14 +34,15 @@ def run(
 ) -> list[T]:
     """Calls `func` on every rank of `sirtaki run FLAGS`, such as `flags=["-np", "4"]`, and returns the results by rank.
 
-    The function reaches rank 0 on its standard input, and the results come back among the lines of its output, so
-    hosts need no files in common. `executable` is the hosts' Python.
+    The function travels on standard input, and the results come back among the lines of the output, so hosts need no
+    files in common. `executable` is the hosts' Python. An elastic job has the results of the workers that finished it.
     """
     mark = secrets.token_hex(16)
     rank = [executable or sys.executable, "-u", "-c", f"import sirtaki._run as it; it.serve({mark!r})"]
-    launcher = [sys.executable, "-m", "sirtaki", "run", *flags, "--", *rank]
+    launcher = [sys.executable, "-m", "sirtaki", "run", "--input-to-all", *flags, "--", *rank]
     call = pickle.dumps((sys.path, cloudpickle.dumps((func, args, kwargs or {}))))
-    results = bytearray()
+    unfinished: dict[str, bytearray] = defaultdict(bytearray)
+    results: list[tuple[int, bytes]] = []
     with subprocess.Popen(launcher, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdin and process.stdout
         try:
@@ -47,20 +50,33 @@ def run(
                 process.stdin.write(call)
             for line in process.stdout:
                 before, found, after = line.decode(errors="replace").partition(mark)
-                results += base64.b64decode(after)
+                sender, _, piece = after.strip().partition(":")
+                if piece == ".":
+                    results += pickle.loads(base64.b64decode(unfinished.pop(sender)))
+                elif found:
+                    unfinished[sender] += piece.encode()
                 # Before the mark is the launcher's prefix, and perhaps a line that the function did not end.
-                if not found or not re.fullmatch(r"(\S+ )?(\[0\]( |<stdout>:))?", before):
+                if not found or not re.fullmatch(r"(\S+ )?(\[\d+\]( |<stdout>:))?", before):
                     print(before, end="\n" if found else "", flush=True)
         except BaseException:
             process.terminate()
             raise
     if process.returncode != 0:
         raise RuntimeError(f"the job failed with status {process.returncode}")
-    return [pickle.loads(result) for result in pickle.loads(results)]
+    return [pickle.loads(result) for _, result in sorted(results)]
 
 
 def serve(mark: str) -> None:
-    """One rank's part. It has a job of its own, beside any that the function starts."""
+    """One process's part."""
+    worker = os.environ.get("SIRTAKI_WORKER")
+    if worker is None:
+        return _serve_as_rank(mark)
+    result = _call(sys.stdin.buffer.read())
+    _send(mark, worker, [(_basics.rank() if _basics.is_initialized() else int(os.environ["SIRTAKI_SLOT"]), result)])
+
+
+def _serve_as_rank(mark: str) -> None:
+    """Only rank 0 has standard input, so the ranks have a job of their own, beside any that the function starts."""
     with _settings.translated():
         world = _native.World()
     members = world.process_set(range(world.size))
@@ -69,14 +85,25 @@ def serve(mark: str) -> None:
         return [np.frombuffer(bytearray(data), np.uint8).__dlpack__()]
 
     [(received, _)] = members.allgather("", capsule(sys.stdin.buffer.read() if world.rank == 0 else b""), 0).wait()
-    path, call = pickle.loads(np.asarray(received).data)
-    sys.path.extend(folder for folder in path if folder not in sys.path)
-    func, args, kwargs = pickle.loads(call)
-    result = cloudpickle.dumps(func(*args, **kwargs))
+    result = _call(np.asarray(received).tobytes())
     _basics.shutdown()
 
     [(received, sizes)] = members.alltoall("", capsule(result), 0, [len(result)] + [0] * (world.size - 1)).wait()
     if world.rank == 0:
-        data = pickle.dumps([part.tobytes() for part in np.split(np.asarray(received), np.cumsum(sizes)[:-1])])
-        for start in range(0, len(data), _LINE_BYTES):
-            print(mark + base64.b64encode(data[start : start + _LINE_BYTES]).decode())
+        parts = np.split(np.asarray(received), np.cumsum(sizes)[:-1])
+        _send(mark, "0", [(rank, part.tobytes()) for rank, part in enumerate(parts)])
+
+
+def _call(pickled: bytes) -> bytes:
+    path, call = pickle.loads(pickled)
+    sys.path.extend(folder for folder in path if folder not in sys.path)
+    func, args, kwargs = pickle.loads(call)
+    result: bytes = cloudpickle.dumps(func(*args, **kwargs))
+    return result
+
+
+def _send(mark: str, sender: str, results: list[tuple[int, bytes]]) -> None:
+    data = pickle.dumps(results)
+    for start in range(0, len(data), _LINE_BYTES):
+        print(f"{mark}{sender}:{base64.b64encode(data[start : start + _LINE_BYTES]).decode()}")
+    print(f"{mark}{sender}:.")

@@ -98,7 +98,7 @@ def test_sirtakis_own_variables_win():
     ("flags", "config", "cause"),
     [
         ("", "", "-np is required"),
-        ("-np 1 --min-np 1", "", "elastic jobs"),
+        ("-np 1 --min-np 1 --mpi", "", "an elastic job cannot use --mpi"),
         ("-np 2 -H localhost:1", "", "the hosts have 1 slots"),
         ("-np 1", "params: {cycle_time: 1}", "there is no setting params.cycle_time"),
         ("-np 1", "params: {cache_capacity: many}", "params.cache_capacity is 'many'"),

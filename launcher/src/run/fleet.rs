@@ -1,0 +1,241 @@
+//! What every supervisor needs: the links to its agents, the console, signals, and the steps by which a job ends.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use rustix::process::Signal;
+
+use super::agent::{Agent, Reporter};
+use super::console::{Console, say};
+use super::group::{ENDING, Ending, Group};
+use super::protocol::{Order, Report};
+use super::signals::{self, TIME_TO_EXIT};
+use super::{Plan, remote};
+
+/// After a failure, how long the ranks get to report what they saw and exit by themselves.
+const TIME_TO_REPORT: Duration = Duration::from_secs(2);
+
+/// What a supervisor has to act on. Links are numbered from 0, in the order in which they were made.
+pub enum Event<T> {
+    Report(usize, Report),
+    /// A link's last event, with the rest of a sentence on how it ended.
+    Closed(usize, String),
+    /// From one of the supervisor's own threads.
+    Own(T),
+}
+
+enum Message<T> {
+    Event(Event<T>),
+    OutputFailed(anyhow::Error),
+    Signal(Signal),
+}
+
+struct Link {
+    orders: Sender<Order>,
+    has_answered: bool,
+    /// That of an agent in this process.
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            _ = (self.orders.send(Order::Finish), thread.join());
+        }
+    }
+}
+
+/// Dropping it kills all that its agents have started.
+pub struct Fleet<'a, T> {
+    plan: &'a Plan,
+    pub console: Arc<Console>,
+    messages: Sender<Message<T>>,
+    inbox: Receiver<Message<T>>,
+    links: BTreeMap<usize, Link>,
+    links_made: usize,
+    /// Not in the terminal's process group, or Ctrl-C would cut the hosts off before it reached the ranks.
+    shells: Option<Group>,
+    /// The links that have yet to answer `SIGTSTP`.
+    suspending: BTreeSet<usize>,
+    time_to_leave: Duration,
+    /// The first signal that asked the job to end.
+    interruption: Option<Signal>,
+    /// That of the first failure.
+    code: Option<u8>,
+    /// The signals that are due unless the ranks exit first.
+    escalation: VecDeque<(Instant, Signal)>,
+}
+
+impl<'a, T: Send + 'static> Fleet<'a, T> {
+    /// Takes over the signals. After `SIGTERM` the ranks get `time_to_leave`.
+    pub fn new(plan: &'a Plan, time_to_leave: Duration) -> Result<Self> {
+        let (messages, inbox) = unbounded();
+        let from_signals = messages.clone();
+        signals::catch(time_to_leave, move |signal| _ = from_signals.send(Message::Signal(signal)))?;
+        Ok(Self {
+            plan,
+            console: Arc::new(Console::new(plan)),
+            messages,
+            inbox,
+            links: BTreeMap::new(),
+            links_made: 0,
+            shells: None,
+            suspending: BTreeSet::new(),
+            time_to_leave,
+            interruption: None,
+            code: None,
+            escalation: VecDeque::new(),
+        })
+    }
+
+    /// A way to send [`Event::Own`], which never blocks.
+    pub fn sender(&self) -> impl Fn(T) + Send + Sync + use<T> {
+        let messages = self.messages.clone();
+        move |own| _ = messages.send(Message::Event(Event::Own(own)))
+    }
+
+    /// Starts an agent on `host`, which answers with [`Report::Ready`], and returns the number of the link.
+    pub fn connect(&mut self, host: &str) -> Result<usize> {
+        let (plan, number, messages) = (self.plan, self.links_made, self.messages.clone());
+        let report = self.reporter(number);
+        let closed = move |cause| _ = messages.send(Message::Event(Event::Closed(number, cause)));
+        let (orders, thread) = if plan.is_local(host) {
+            let (agent, (orders, queue)) = (Agent::new(&plan.program, report), unbounded());
+            let serve = move || {
+                agent.serve(&queue);
+                closed("its agent has ended".into());
+            };
+            (orders, Some(Builder::new().spawn(serve)?))
+        } else {
+            let shells = self.shells.take().map_or_else(|| Group::new(&plan.program, Ending::Kill), Ok)?;
+            (remote::connect(plan, host, self.shells.insert(shells), report, closed)?, None)
+        };
+        self.links.insert(number, Link { orders, has_answered: false, thread });
+        self.links_made += 1;
+        self.send(number, Order::Hello { patience: plan.config.peer_timeout });
+        Ok(number)
+    }
+
+    /// Output is written on the thread that brings it, so a slow terminal holds the ranks back and nothing piles up.
+    fn reporter(&self, link: usize) -> Reporter {
+        let (console, messages, has_failed) = (self.console.clone(), self.messages.clone(), AtomicBool::new(false));
+        Arc::new(move |report| match report {
+            Report::Output(rank, stream, bytes) => {
+                if let Err(error) = console.write(rank, stream, &bytes)
+                    && !has_failed.swap(true, Relaxed)
+                {
+                    _ = messages.send(Message::OutputFailed(error));
+                }
+            }
+            Report::Pulse => {}
+            report => _ = messages.send(Message::Event(Event::Report(link, report))),
+        })
+    }
+
+    /// Never blocks. An order for a link that has ended is dropped, since an event tells of that.
+    pub fn send(&self, link: usize, order: Order) {
+        _ = self.links.get(&link).map(|link| link.orders.send(order));
+    }
+
+    fn signal(&self, signal: Signal) {
+        self.links.keys().for_each(|&link| self.send(link, Order::Signal(signal.as_raw())));
+    }
+
+    /// Waits for something to happen, at most until `deadline`. `None` if it was nothing for the supervisor to do.
+    pub fn next(&mut self, deadline: Option<Instant>) -> Result<Option<Event<T>>> {
+        if let Some(&(_, signal)) = self.escalation.front().filter(|(due, _)| *due <= Instant::now()) {
+            self.escalation.pop_front();
+            self.signal(signal);
+        }
+        let message = match deadline.into_iter().chain(self.escalation.front().map(|(due, _)| *due)).min() {
+            Some(due) => self.inbox.recv_deadline(due).ok(),
+            None => Some(self.inbox.recv()?),
+        };
+        match message {
+            Some(Message::Event(event)) => return self.note(&event).map(|()| Some(event)),
+            Some(Message::OutputFailed(error)) => self.fail(1, format_args!("{error:#}")),
+            Some(Message::Signal(signal)) => self.pass_on(signal)?,
+            None => {}
+        }
+        Ok(None)
+    }
+
+    fn note(&mut self, event: &Event<T>) -> Result<()> {
+        match event {
+            Event::Report(link, Report::Ready(_)) => _ = self.links.get_mut(link).map(|it| it.has_answered = true),
+            Event::Closed(link, _) => _ = self.links.remove(link),
+            _ => {}
+        }
+        // The launcher stops last, so that its order reaches every host.
+        if let Event::Report(link, Report::Suspended) | Event::Closed(link, _) = event
+            && self.suspending.remove(link)
+            && self.suspending.is_empty()
+        {
+            signals::suspend()?;
+        }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, signal: Signal) -> Result<()> {
+        if ENDING.contains(&signal) {
+            self.signal(if self.interruption.is_some() { Signal::KILL } else { signal });
+            self.interruption.get_or_insert(signal);
+            self.escalation = [(Instant::now() + signals::patience(signal, self.time_to_leave), Signal::KILL)].into();
+            return Ok(());
+        }
+        self.signal(signal);
+        if signal == Signal::TSTP {
+            self.suspending = self.links.iter().filter(|(_, it)| it.has_answered).map(|(&link, _)| link).collect();
+            if self.suspending.is_empty() {
+                signals::suspend()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The exit code that stands for the signal which has asked the job to end, if one has.
+    pub fn interruption(&self) -> Option<u8> {
+        self.interruption.map(|signal| signals::exit_code(signal.as_raw()))
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.interruption.is_some() || self.code.is_some()
+    }
+
+    /// Winds the job down. Only the first failure is told.
+    pub fn fail(&mut self, code: u8, message: impl Display) {
+        if self.code.is_none() {
+            say(message);
+        }
+        self.wind_down(code);
+    }
+
+    pub fn wind_down(&mut self, code: u8) {
+        if !self.is_ending() {
+            let due = Instant::now() + TIME_TO_REPORT;
+            self.escalation = [(due, Signal::TERM), (due + TIME_TO_EXIT, Signal::KILL)].into();
+        }
+        self.code.get_or_insert(code);
+    }
+
+    /// Kills what is left, waits for the last output of every host, and returns the code of the first failure.
+    pub fn finish(mut self) -> Result<Option<u8>> {
+        self.links.retain(|_, link| link.has_answered);
+        self.links.keys().for_each(|&link| self.send(link, Order::Finish));
+        while !self.links.is_empty() {
+            match self.inbox.recv()? {
+                Message::Event(Event::Closed(link, _)) => _ = self.links.remove(&link),
+                Message::OutputFailed(error) => self.fail(1, format_args!("{error:#}")),
+                Message::Signal(signal) if ENDING.contains(&signal) => break,
+                _ => {}
+            }
+        }
+        Ok(self.code)
+    }
+}
