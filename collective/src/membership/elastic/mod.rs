@@ -5,8 +5,6 @@ mod link;
 mod master;
 mod protocol;
 mod quorum;
-#[cfg(test)]
-mod tests;
 
 pub use event::{Event, Exit, Limits, Status};
 pub(crate) use link::Link;

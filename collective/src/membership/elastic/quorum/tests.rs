@@ -1,16 +1,13 @@
 //! The master's rules, one at a time and then in simulated jobs.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::prelude::*;
 
-use super::protocol::{Application, Down, Progress, Up};
-use super::quorum::{GATHERING, MAX_FRUITLESS, Quorum};
-use super::{Event, Exit, Limits};
+use super::decide::{GATHERING, MAX_FRUITLESS};
+use super::*;
 use crate::config::Config;
 use crate::membership::roster::Member;
-use crate::rank::Rank;
 
 struct Job {
     quorum: Quorum,

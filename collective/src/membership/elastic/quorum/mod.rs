@@ -3,22 +3,18 @@
 //! A generation forms once every worker of the last one has applied again, left or been lost. A lost worker is never
 //! let in again, so live workers with equal numbers of commits have the same state, and one with the most is rank 0.
 
-use std::cmp::Reverse;
+mod decide;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::event::{Event, Exit, Limits, Status};
 use super::protocol::{Application, Down, Progress, Up};
 use crate::error::{Error, ErrorKind};
-use crate::membership::rendezvous::{Welcome, difference};
-use crate::membership::roster::Member;
+use crate::membership::rendezvous::difference;
 use crate::rank::Rank;
-
-/// How long the first generation waits for workers that were started together with those that it has.
-pub(super) const GATHERING: Duration = Duration::from_secs(10);
-
-/// How many generations in a row may break before they have committed anything new.
-pub(super) const MAX_FRUITLESS: u32 = 20;
 
 /// How many subjects of reports are remembered. Only those since the last commit can come again.
 const MAX_SUBJECTS: usize = 1024;
@@ -232,20 +228,6 @@ impl Quorum {
         }
     }
 
-    /// Does all that follows from what has happened. Call it after any news, and about once a second.
-    pub fn decide(&mut self, now: Instant) {
-        if self.outcome.is_some() {
-            return;
-        }
-        self.send_dismissals();
-        if self.workers.values().any(Worker::is_running) {
-            self.steer(now);
-        }
-        if !self.workers.values().any(Worker::is_running) && self.outcome.is_none() {
-            self.settle(now);
-        }
-    }
-
     pub fn status(&self) -> Status {
         let names = self.generation.iter().flat_map(|generation| &generation.names);
         let is_in = |name: &&String| self.workers.get(*name).is_some_and(|it| !matches!(it.phase, Phase::Leaving));
@@ -279,155 +261,6 @@ impl Quorum {
             self.subjects.truncate(MAX_SUBJECTS - 1);
             self.subjects.push_front(subject);
         }
-    }
-
-    /// The last holder of the state stays until another has it.
-    fn send_dismissals(&mut self) {
-        let mut holders = self.workers.values().filter(|worker| worker.holds_state()).count();
-        let has_heir = self.workers.values().any(|worker| worker.holds_state() && !worker.is_doomed);
-        for (name, worker) in self.workers.iter_mut().filter(|(_, worker)| !worker.is_dismissed) {
-            let is_unwanted = worker.is_doomed || self.is_finishing && worker.rank.is_none();
-            if is_unwanted && worker.is_present() && (has_heir || holders > 1 || !worker.holds_state()) {
-                holders -= usize::from(worker.holds_state());
-                worker.is_dismissed = true;
-                self.outgoing.push((name.clone(), Down::Dismiss));
-            }
-        }
-    }
-
-    /// While some worker is in the last generation.
-    fn steer(&mut self, now: Instant) {
-        let Some(generation) = &mut self.generation else { return };
-        let running = || self.workers.iter().filter(|(_, worker)| worker.is_running());
-        let has_finished = |worker: &Worker| matches!(worker.phase, Phase::Running { has_finished: true });
-        let is_newcomer = |worker: &Worker| worker.application().is_some() && !worker.is_dismissed;
-        let has_room = running().filter(|(_, worker)| !worker.is_doomed).count() < self.limits.max;
-
-        let is_whole = generation.ending_since.is_none();
-        let is_late = generation.ending_since.is_some_and(|since| now >= since + self.limits.timeout);
-        if is_whole && has_room && !generation.is_growing && self.workers.values().any(is_newcomer) {
-            generation.is_growing = true;
-            self.outgoing.extend(running().map(|(name, _)| (name.clone(), Down::Grow)));
-        }
-        let late: Vec<_> = running().map(|(name, _)| name.clone()).filter(|_| is_late).collect();
-        if !is_whole || running().all(|(_, worker)| has_finished(worker)) {
-            for (name, worker) in self.workers.iter_mut().filter(|(_, worker)| has_finished(worker)) {
-                worker.phase = Phase::Running { has_finished: false };
-                self.outgoing.push((name.clone(), Down::Verdict(is_whole)));
-            }
-        }
-        // A worker that has finished may take its time, so only one that others wait for is given up.
-        if self.workers.values().any(|worker| worker.rank.is_some() && worker.application().is_some()) {
-            let cause = format!("has not come to the next generation in {:?}", self.limits.timeout);
-            late.iter().for_each(|name| self.lose(name, &cause, now));
-        }
-    }
-
-    /// While no worker is in any generation.
-    fn settle(&mut self, now: Instant) {
-        self.expel_suspect(now);
-        let idle_since = *self.idle_since.get_or_insert(now);
-        let has = |wanted: fn(&Worker) -> bool| self.workers.values().any(wanted);
-        let applicants = self.workers.values().filter(|it| it.application().is_some() && !it.is_dismissed).count();
-        let is_overdue = now >= idle_since + self.limits.timeout;
-
-        if let Some((started, has_failed)) = self.first_wave.filter(|_| self.settings.is_none())
-            && self.gone.len() >= self.limits.min
-            && self.workers.values().all(|worker| worker.arrival >= started)
-        {
-            let error = Error::startup("every worker has exited without joining the job");
-            return self.end(if has_failed { Err(error) } else { Ok(()) });
-        } else if self.is_finishing && applicants == 0 {
-            // Rank 0 is the one that saves or prints the results.
-            return match self.generation.as_ref().is_some_and(|last| last.has_lost_rank_0) {
-                _ if has(|worker| matches!(worker.phase, Phase::Exiting { .. })) => {}
-                true => {
-                    self.fail(ErrorKind::PeerLost, "rank 0 was lost after training, and did not finish the program")
-                }
-                false => self.end(Ok(())),
-            };
-        } else if self.most_commits.is_some() && !has(Worker::holds_state) {
-            // One that is on its way out may be writing a checkpoint, or may prove to have finished the program.
-            if has(|it| it.rank.is_some() && (it.is_dismissed || !it.is_present())) && !is_overdue {
-                return;
-            } else if self.checkpoint.is_none() {
-                return self
-                    .fail(ErrorKind::PeerLost, "no worker that had the state is left, and there is no checkpoint");
-            }
-        }
-
-        let Limits { min, max, timeout, .. } = self.limits;
-        let is_gathering = self.generation.is_none()
-            && applicants < max
-            && has(|worker| matches!(worker.phase, Phase::Starting))
-            && self.first_application.is_some_and(|first| now < first + GATHERING);
-        if applicants >= min || self.is_finishing {
-            if !is_gathering {
-                self.form();
-            }
-        } else if is_overdue {
-            self.fail(ErrorKind::Startup, format!("it has waited {timeout:?} for {min} workers, and has {applicants}"));
-        } else if self.generation.is_some() && self.announced_shortage.replace(applicants) != Some(applicants) {
-            self.events.push(Event::Waiting { workers: applicants, min });
-        }
-    }
-
-    /// Workers that all reach the master may not reach each other, and would fail again and again.
-    fn expel_suspect(&mut self, now: Instant) {
-        let Some(generation) = self.generation.as_ref().filter(|it| !it.is_broken && !self.has_gained(it)) else {
-            return;
-        };
-        let mut votes = BTreeMap::new();
-        let blamed = self.workers.values().filter_map(|worker| worker.application()?.blames);
-        blamed.for_each(|rank| *votes.entry(rank).or_insert(0) += 1);
-        let suspect = votes.into_iter().max_by_key(|&(_, count)| count);
-        if let Some(name) = suspect.and_then(|(rank, _)| generation.names.get(rank.index()).cloned()) {
-            self.generation.iter_mut().for_each(|generation| generation.is_broken = true);
-            self.lose(&name, "cannot be reached by other workers", now);
-        }
-    }
-
-    fn has_gained(&self, generation: &Generation) -> bool {
-        self.most_commits.unwrap_or(0) > generation.commits_before
-    }
-
-    fn form(&mut self) {
-        self.fruitless = match &self.generation {
-            Some(last) if !self.has_gained(last) => self.fruitless + u32::from(last.is_broken),
-            _ => 0,
-        };
-        if self.fruitless >= MAX_FRUITLESS {
-            let problem = format!("{MAX_FRUITLESS} generations in a row have lost a worker before any new commit");
-            return self.fail(ErrorKind::PeerLost, problem);
-        } else if let Some(limit) = self.limits.resets.filter(|&limit| self.formed > limit) {
-            return self
-                .fail(ErrorKind::PeerLost, format!("its workers have changed more than the limit of {limit} times"));
-        }
-
-        let mut chosen: Vec<_> =
-            self.workers.iter_mut().filter(|(_, it)| it.application().is_some() && !it.is_dismissed).collect();
-        chosen.sort_by_key(|(_, it)| (Reverse(it.commits), it.rank.is_none(), it.rank, it.arrival));
-        // A doomed worker is here only to hand over the state, and takes no one's place.
-        let mut room = self.limits.max;
-        chosen.retain(|(_, worker)| worker.is_doomed || room.checked_sub(1).inspect(|less| room = *less).is_some());
-
-        let applications = || chosen.iter().filter_map(|(_, worker)| worker.application());
-        let unused = applications().map(|it| it.generation).chain(self.generation.as_ref().map(|last| last.number + 1));
-        let number = unused.max().unwrap_or(0);
-        let members = (0..).zip(applications()).map(|(rank, it)| Member { origin: Rank(rank), ..it.member.clone() });
-        let id = blake3::keyed_hash(&self.secret, &number.to_le_bytes()).into();
-        let (welcome, checkpoint) = (Welcome { id, generation: number, members: members.collect() }, self.checkpoint);
-
-        let names: Vec<_> = chosen.iter().map(|(name, _)| (*name).clone()).collect();
-        for (rank, (name, worker)) in (0..).map(Rank).zip(chosen) {
-            (worker.phase, worker.rank) = (Phase::Running { has_finished: false }, Some(rank));
-            self.outgoing.push((name.clone(), Down::Welcome { welcome: welcome.clone(), rank, checkpoint }));
-        }
-        self.workers.values_mut().filter(|worker| !worker.is_running()).for_each(|worker| worker.rank = None);
-        self.events.push(Event::Generation { number, workers: names.clone() });
-        let commits_before = self.most_commits.unwrap_or(0);
-        self.generation = Some(Generation { number, names, commits_before, ..Generation::default() });
-        (self.formed, self.idle_since, self.announced_shortage) = (self.formed + 1, None, None);
     }
 
     /// Moves a worker to another phase. If it was running, its generation is ending.
