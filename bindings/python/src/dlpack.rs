@@ -113,6 +113,19 @@ impl Foreign {
         Ok(Self { _owner: owner, dtype, len: shape.iter().product(), shape, address, device: None })
     }
 
+    /// A copy of a tensor that is in host memory.
+    ///
+    /// # Panics
+    /// If it is on a device.
+    pub fn copy(&self) -> sirtaki::Result<Tensor> {
+        let (source, mut copy) = (self.view()?, Tensor::zeros(self.dtype, &self.shape)?);
+        let bytes = source.as_bytes().expect("the tensor is on the host");
+        let target = ptr::with_exposed_provenance_mut(copy.view_mut()?.address());
+        // SAFETY: the copy is ours, and has the same type and shape.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
+        Ok(copy)
+    }
+
     fn bytes(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.len * self.dtype.bytes())
     }

@@ -3,6 +3,7 @@
 mod dlpack;
 mod error;
 mod pending;
+mod training;
 mod world;
 
 #[pyo3::pymodule(name = "_native")]
@@ -16,6 +17,7 @@ mod native {
     use crate::{
         dlpack::Array,
         pending::Pending,
+        training::{Checkpoints, Shards, Worker},
         world::{ProcessSet, World},
     };
 

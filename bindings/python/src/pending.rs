@@ -13,6 +13,23 @@ use crate::error::raise;
 /// How long a signal may have to wait for its handler.
 const SLICE: Duration = Duration::from_millis(100);
 
+/// Runs `wait`, whose argument tells it to give up once a signal's handler has raised an exception.
+pub fn interruptible<T: Send>(
+    py: Python<'_>,
+    wait: impl FnOnce(&mut dyn FnMut() -> bool) -> sirtaki::Result<T> + Send,
+) -> PyResult<T> {
+    let mut interruption = Ok(());
+    let outcome = py.detach(|| {
+        wait(&mut || {
+            if interruption.is_ok() {
+                interruption = Python::attach(|py| py.check_signals());
+            }
+            interruption.is_err()
+        })
+    });
+    interruption.and(outcome.map_err(raise))
+}
+
 /// What an operation gives, as a Python object.
 pub trait Outcome: Send + 'static {
     fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>>;

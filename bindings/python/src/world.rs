@@ -7,7 +7,7 @@ use sirtaki::{Compression, Config, Op, Reduction};
 
 use crate::dlpack::Foreign;
 use crate::error::raise;
-use crate::pending::Pending;
+use crate::pending::{Pending, interruptible};
 
 /// In the order of Horovod's constants.
 const OPS: [Op; 6] = [Op::Average, Op::Sum, Op::Adasum, Op::Min, Op::Max, Op::Product];
@@ -47,15 +47,8 @@ impl From<sirtaki::World> for World {
 impl World {
     #[new]
     fn new(py: Python<'_>) -> PyResult<Self> {
-        let (config, mut interruption) = (Config::from_env().map_err(raise)?, Ok(()));
-        let should_give_up = || {
-            if interruption.is_ok() {
-                interruption = Python::attach(|py| py.check_signals());
-            }
-            interruption.is_err()
-        };
-        let world = py.detach(|| sirtaki::World::new_interruptible(config, should_give_up));
-        interruption.and(world.map(Self::from).map_err(raise))
+        let config = Config::from_env().map_err(raise)?;
+        interruptible(py, |should_give_up| sirtaki::World::new_interruptible(config, should_give_up)).map(Self::from)
     }
 
     fn subset(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Option<Self>> {

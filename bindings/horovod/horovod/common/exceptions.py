@@ -1,8 +1,9 @@
 """Horovod's exceptions."""
 
 from sirtaki import HorovodInternalError
+from sirtaki.elastic import HostsUpdatedInterrupt
 
-__all__ = ["HorovodInternalError", "HorovodVersionMismatchError"]
+__all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
 
 
 class HorovodVersionMismatchError(ImportError):

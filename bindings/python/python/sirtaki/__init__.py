@@ -10,6 +10,7 @@
 """
 
 from sirtaki import _native
+from sirtaki import elastic as elastic
 from sirtaki._arrays import *
 from sirtaki._basics import *
 from sirtaki._operations import poll as poll

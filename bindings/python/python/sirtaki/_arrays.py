@@ -27,9 +27,9 @@ def _checked(array: Array) -> Array:
     return array
 
 
-def _source(array: ArrayLike) -> list[Any]:
+def capsule(array: ArrayLike) -> Any:
     # NumPy exports no read-only array in this version of DLPack.
-    return [_checked(np.require(array, requirements=["C", "W"])).__dlpack__()]
+    return _checked(np.require(array, requirements=["C", "W"])).__dlpack__()
 
 
 def _in_place(kind: str, name: str | None, process_set: ProcessSet, array: Array, option: Any) -> int:
@@ -65,7 +65,7 @@ def broadcast_async_(array: Array, root_rank: int, *, name: str | None = None, p
 
 def allgather_async(array: ArrayLike, *, name: str | None = None, process_set: ProcessSet = G) -> int:
     """Starts to join all ranks' arrays along the first dimension, the only one in which they may differ."""
-    return start("allgather", name, process_set, lambda parts: np.asarray(parts[0][0]), _source(array), 0)
+    return start("allgather", name, process_set, lambda parts: np.asarray(parts[0][0]), [capsule(array)], 0)
 
 
 def reducescatter_async(
@@ -79,7 +79,7 @@ def reducescatter_async(
 ) -> int:
     """Starts to reduce all ranks' arrays and give each rank its rows. The first ranks get one more if need be."""
     options = (op, prescale_factor, postscale_factor, 0)
-    return start("reducescatter", name, process_set, lambda parts: np.asarray(parts[0]), _source(array), 0, options)
+    return start("reducescatter", name, process_set, lambda parts: np.asarray(parts[0]), [capsule(array)], 0, options)
 
 
 def alltoall_async(
@@ -94,7 +94,9 @@ def alltoall_async(
     The result is the rows received, and how many came from each rank.
     """
     counts = None if splits is None else list(splits)
-    return start("alltoall", name, process_set, lambda it: (np.asarray(it[0][0]), it[0][1]), _source(array), 0, counts)
+    return start(
+        "alltoall", name, process_set, lambda it: (np.asarray(it[0][0]), it[0][1]), [capsule(array)], 0, counts
+    )
 
 
 def allreduce_async(array: ArrayLike, **options: Any) -> int:

@@ -37,6 +37,8 @@ def init(comm: Sequence[int] | Any = None, process_sets: Sequence[ProcessSet] | 
     All launched ranks must call it. With `comm`, a list of ranks or an mpi4py communicator, the job is then those ranks
     alone, and a rank that is not among them is a job of one. Sets can always be added later, so
     `process_sets="dynamic"` changes nothing.
+
+    In an elastic job it waits for the next generation, and raises `SystemExit(0)` if this worker is not needed.
     """
     if _state.job is not None:
         return
@@ -45,16 +47,22 @@ def init(comm: Sequence[int] | Any = None, process_sets: Sequence[ProcessSet] | 
             raise ValueError(f'process_sets must be a list of ProcessSet or "dynamic", not {process_sets!r}')
         process_sets = None
     with _settings.translated():
-        world = _native.World()
+        worker = _state.worker = _state.worker if _state.worker and _state.worker.is_elastic else _native.Worker()
+    if worker.is_elastic and comm:
+        raise ValueError("an elastic job cannot be narrowed with comm, since its ranks change")
+    world = worker.join()
     idle = [name for name in _settings.without_effect(os.environ) if name not in _noticed]
     if idle and world.rank == 0:
         print(f"sirtaki: these settings of Horovod have no effect here: {', '.join(idle)}", file=sys.stderr)
     _noticed.update(idle)
 
-    job = _state.Job(_narrowed(world, comm))
+    open_job(_state.Job(worker, _narrowed(world, comm)), process_sets or [])
+
+
+def open_job(job: _state.Job, process_sets: Sequence[ProcessSet]) -> None:
     global_process_set.ranks = list(range(job.world.size))
     try:
-        for process_set in [global_process_set, *(process_sets or [])]:
+        for process_set in [global_process_set, *process_sets]:
             _sets.register(job, process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set))
     except BaseException:
         _end(job)
@@ -118,6 +126,9 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def _agree_on(action: str, process_set: ProcessSet) -> None:
+    # The others may have passed this point long before a newcomer.
+    if _state.is_elastic():
+        return
     # A communicator is another on each rank.
     all_ranks = allgather_object(process_set.ranks if process_set.mpi_comm is None else None, name=action)
     for other, ranks in enumerate(all_ranks):

@@ -91,8 +91,7 @@ def synchronize(handle: int) -> Any:
         job.in_flight.pop(handle, None)
         raise
     job.in_flight.pop(handle, None)
-    if handle > job.latest_seen:
-        job.latest_seen = handle
+    job.latest_seen = max(job.latest_seen, handle)
     return finish(result) if callable(finish) else finish
 
 

@@ -55,9 +55,13 @@ def register(job: _state.Job, process_set: ProcessSet) -> None:
     if process_set.mpi_comm is not None:
         process_set.ranks = sorted(process_set.mpi_comm.allgather(job.world.rank))
     ranks = process_set.ranks
+    is_elastic = job.worker.is_elastic
+    if is_elastic and ranks and ranks[-1] >= job.world.size:
+        job.unfit_sets.append(process_set)
+        return
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= job.world.size:
         raise ValueError(f"a process set takes different ranks from 0 to {job.world.size - 1}, not {ranks}")
-    if any(known.ranks == ranks for known in job.sets):
+    if any(known.ranks == ranks for known in job.sets if not (is_elastic and known is global_process_set)):
         raise ValueError(f"there is a process set of the ranks {ranks} already")
     process_set.process_set_id = job.free_set_ids.popleft() if job.free_set_ids else len(job.sets)
     job.sets[process_set] = job.world.process_set(ranks)

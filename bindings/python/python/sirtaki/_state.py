@@ -1,10 +1,11 @@
-"""All that belongs to the present job. Nothing else keeps a compiled object, so dropping this leaves the job."""
+"""All that belongs to the present job. Nothing else keeps a part of its world, so dropping this leaves the job."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet
 
 from sirtaki import _native
 from sirtaki.errors import CollectiveError
@@ -14,9 +15,11 @@ if TYPE_CHECKING:
 
 
 class Job:
-    def __init__(self, world: _native.World) -> None:
-        self.world = world
+    def __init__(self, worker: _native.Worker, world: _native.World) -> None:
+        self.worker, self.world = worker, world
         self.sets: dict[ProcessSet, _native.ProcessSet] = {}
+        # The sets of an elastic job that name a rank which this generation lacks.
+        self.unfit_sets: list[ProcessSet] = []
         self.free_set_ids: deque[int] = deque()
         # By handle: the operation, its result or the function that makes that, and its set and name.
         self.in_flight: dict[int, tuple[_native.Pending[Any], Any, ProcessSet, str]] = {}
@@ -28,11 +31,24 @@ class Job:
         self.meetings: dict[tuple[ProcessSet, str], int] = {}
 
 
+class Restartable(Protocol):
+    def restart(self) -> None:
+        """Forgets the step that was under way, and becomes what it would be in a newcomer."""
+
+
 job: Job | None = None
+# That of an elastic job lasts through all its generations.
+worker: _native.Worker | None = None
+restartable: WeakSet[Restartable] = WeakSet()
 # It outlives jobs, so that a handle of an earlier one names nothing.
 handles = itertools.count()
 
 NOT_STARTED = "Sirtaki is not initialized; call init() first, and no collective after shutdown()"
+
+
+def is_elastic() -> bool:
+    """Whether the ranks may change, so that nothing may rely on their present number."""
+    return worker is not None and worker.is_elastic
 
 
 def for_query() -> Job:

@@ -10,4 +10,12 @@ class MismatchError(CollectiveError):
 
 
 class PeerLostError(CollectiveError):
-    """A rank died, froze or was cut off, which ends the job. Tensors in flight may hold anything."""
+    """A rank died, froze or was cut off, which ends the generation. Tensors in flight may hold anything."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Workers come or go at this commit. Let it reach `elastic.run`, which syncs the state whatever `skip_sync` says."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync

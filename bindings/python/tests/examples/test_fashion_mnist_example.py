@@ -74,6 +74,13 @@ def test_two_ranks_learn_and_count_each_test_image_once(folder: Path) -> None:
     assert output.endswith("test accuracy: 92.0%\n")
 
 
+def test_the_elastic_example_learns_and_leaves_a_checkpoint(folder: Path, tmp_path: Path) -> None:
+    flags = ["--data", folder, "--epochs=3", "--batch-size=37", "--checkpoint-dir", tmp_path / "checkpoints"]
+    output = example_jobs.run("elastic_fashion_mnist.py", *flags)
+    assert re.findall(r"epoch (\d): test accuracy", output) == ["1", "2", "3"]
+    assert output.endswith("test accuracy 92.0%\n") and any(tmp_path.glob("checkpoints/*/tensors.safetensors"))
+
+
 def test_system_copy_is_preferred_to_a_download(folder: Path, cache: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(data, "SYSTEM_FOLDER", folder)
     assert_is_the_data(data.load(None))

@@ -2,13 +2,13 @@
 
 from sirtaki import _basics
 from sirtaki._basics import *
-from sirtaki.keras import callbacks
+from sirtaki.keras import callbacks, elastic
 from sirtaki.keras.functions import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
 from sirtaki.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 from sirtaki.tensorflow import Compression, SyncBatchNormalization
 
 __all__ = [
     "Compression", "DistributedOptimizer", "PartialDistributedOptimizer", "SyncBatchNormalization", "allgather",
-    "allreduce", "broadcast", "broadcast_global_variables", "callbacks", "load_model", "reducescatter",
+    "allreduce", "broadcast", "broadcast_global_variables", "callbacks", "elastic", "load_model", "reducescatter",
 ]  # fmt: skip
 __all__ += _basics.__all__

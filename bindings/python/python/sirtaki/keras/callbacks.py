@@ -9,7 +9,7 @@ from typing import Any, Callable, Optional
 import keras
 import numpy as np
 
-from sirtaki import _basics
+from sirtaki import _basics, _state
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.keras.functions import broadcast_global_variables
 from sirtaki.tensorflow.mpi_ops import grouped_allreduce
@@ -38,6 +38,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         super().__init__()
         self.root_rank, self.process_set = root_rank, process_set
         self.local_variables = list(local_variables or [])
+        self.broadcast_done = False
+        _state.restartable.add(self)
+
+    def restart(self) -> None:
+        """Broadcasts again in a new generation of an elastic job, as a newcomer will."""
         self.broadcast_done = False
 
     def register_local_var(self, var: Any) -> None:

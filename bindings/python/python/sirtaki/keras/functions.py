@@ -12,9 +12,8 @@ from sirtaki import _basics
 from sirtaki._operations import Average
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.tensorflow import mpi_ops
-from sirtaki.tensorflow._reducer import identity
 from sirtaki.tensorflow.compression import Compression
-from sirtaki.tensorflow.optimizer import Distributed
+from sirtaki.tensorflow.optimizer import shared_variables
 
 
 def allreduce(
@@ -62,14 +61,8 @@ def broadcast_global_variables(
             "callbacks.BroadcastGlobalVariablesCallback(root_rank) to fit()"
         )
     optimizer = getattr(model, "optimizer", None)
-    local = {identity(variable): variable for variable in local_variables}
-    if isinstance(optimizer, Distributed):
-        local.update(optimizer._reducer.local())
-    variables = [weight for weight in model.weights if identity(weight) not in local]
     if optimizer is not None:
-        if any(_basics.allgather_object(optimizer.built, process_set=process_set)) and not optimizer.built:
+        is_built_anywhere = any(_basics.allgather_object(optimizer.built, process_set=process_set))
+        if is_built_anywhere and not optimizer.built:
             optimizer.build(model.trainable_weights)
-        # Keras names an optimizer's state after the weight that it is for.
-        prefixes = tuple(f"{it.path.replace('/', '_')}_" for it in model.weights if identity(it) in local)
-        variables += [variable for variable in optimizer.variables if not variable.name.startswith(prefixes)]
-    mpi_ops.broadcast_(variables, root_rank, process_set=process_set)
+    mpi_ops.broadcast_(shared_variables(model, optimizer, local_variables), root_rank, process_set=process_set)

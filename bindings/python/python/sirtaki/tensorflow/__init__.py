@@ -1,6 +1,6 @@
 """Horovod's interface for TensorFlow 2 with Keras 3: `import sirtaki.tensorflow as hvd`."""
 
-from sirtaki.tensorflow import mpi_ops
+from sirtaki.tensorflow import elastic, mpi_ops
 from sirtaki.tensorflow.compression import Compression
 from sirtaki.tensorflow.functions import allgather_object, broadcast_object, broadcast_object_fn, broadcast_variables
 from sirtaki.tensorflow.mpi_ops import *
@@ -11,5 +11,6 @@ from sirtaki.tensorflow.tape import DistributedGradientTape, PartialDistributedG
 __all__ = [
     "Compression", "DistributedGradientTape", "DistributedOptimizer", "PartialDistributedGradientTape",
     "SyncBatchNormalization", "allgather_object", "broadcast_object", "broadcast_object_fn", "broadcast_variables",
+    "elastic",
 ]  # fmt: skip
 __all__ += mpi_ops.__all__

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from sirtaki import _state
 from sirtaki.tensorflow._reducer import Gradient, identity
 
 
@@ -19,6 +20,11 @@ class Accumulator:
         self._passes, self._should_average = passes, should_average
         self._count: tf.Variable = None
         self._sums: dict[int, tf.Variable] = {}
+        _state.restartable.add(self)
+
+    def restart(self) -> None:
+        for variable in [] if self._count is None else [self._count, *self._sums.values()]:
+            variable.assign(tf.zeros_like(variable))
 
     def add(
         self, gradients: Sequence[Gradient], variables: Sequence[Any], step: Callable[[list[Gradient]], None]

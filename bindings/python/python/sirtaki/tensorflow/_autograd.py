@@ -12,7 +12,7 @@ from sirtaki import _basics
 from sirtaki._operations import Average, Sum
 from sirtaki._sets import ProcessSet
 from sirtaki.tensorflow import _submit
-from sirtaki.tensorflow._graph import check_gradient_has_order, unconverted
+from sirtaki.tensorflow._graph import check_gradient_has_order, current, times, unconverted
 from sirtaki.tensorflow._submit import Options, Tensors
 
 _AVERAGE: Options = (Average, 1.0, 1.0, 0)
@@ -71,7 +71,8 @@ def allreduce(tensors: Tensors, name: str | None, members: ProcessSet, options: 
 def broadcast(tensors: Tensors, root_rank: int, name: str | None, members: ProcessSet) -> Tensors:
     def adjoint(gradients: Tensors, _: Tensors) -> Tensors:
         averages = allreduce(gradients, _backward(name), members, _AVERAGE)
-        return averages if _basics.rank() == root_rank else [tf.zeros_like(average) for average in averages]
+        is_root = current(_basics.rank) == root_rank
+        return [tf.where(is_root, average, tf.zeros_like(average)) for average in averages]
 
     return _differentiable(tensors, lambda it: _submit.on_copies("broadcast", it, name, members, root_rank), adjoint)
 
@@ -79,7 +80,8 @@ def broadcast(tensors: Tensors, root_rank: int, name: str | None, members: Proce
 def allgather(tensors: Tensors, name: str | None, members: ProcessSet) -> Tensors:
     def adjoint(gradients: Tensors, rows: Tensors) -> Tensors:
         averages = allreduce(gradients, _backward(name), members, _AVERAGE)
-        return [tf.split(it, counts, num=members.size())[members.rank()] for it, counts in zip(averages, rows)]
+        own = current(lambda: members.rank() or 0)
+        return [it[tf.reduce_sum(counts[:own]) :][: counts[own]] for it, counts in zip(averages, rows)]
 
     return _differentiable(tensors, lambda inputs: _submit.allgather(inputs, name, members), adjoint)[: len(tensors)]
 
@@ -87,8 +89,11 @@ def allgather(tensors: Tensors, name: str | None, members: ProcessSet) -> Tensor
 def reducescatter(tensors: Tensors, name: str | None, members: ProcessSet, options: Options) -> Tensors:
     def adjoint(gradients: Tensors, _: Tensors) -> Tensors:
         op, prescale, postscale, _wire = options
-        factor = prescale * postscale * (len(members.ranks) if op == Sum else 1)
-        return [it * factor if it.dtype.is_floating else it for it in allgather(gradients, _backward(name), members)]
+        size, wholes = (
+            current(lambda: len(members.ranks)) if op == Sum else 1,
+            allgather(gradients, _backward(name), members),
+        )
+        return [times(it * (prescale * postscale), size) if it.dtype.is_floating else it for it in wholes]
 
     return _differentiable(tensors, lambda inputs: _submit.reducescatter(inputs, name, members, options), adjoint)
 

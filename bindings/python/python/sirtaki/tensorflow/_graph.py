@@ -15,6 +15,8 @@ from typing import Any, Callable, TypeVar, cast
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
+from sirtaki import _state
+
 HOST = "/device:CPU:0"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -77,6 +79,22 @@ def run_in_order(
     for result, spec in zip(results, outputs):
         result.set_shape(spec.shape)
     return list(results)
+
+
+def when_run(question: Callable[[], int], name: str | None = None) -> tf.Tensor:
+    """The answer at the time that the graph runs."""
+    [answer] = run_in_order(lambda: [tf.constant(question(), tf.int32)], [], [tf.TensorSpec([], tf.int32)])
+    return tf.identity(answer, name)
+
+
+def current(question: Callable[[], int]) -> Any:
+    """A size or a rank. The graphs of an elastic job outlive its generations, so they get it as a tensor."""
+    return when_run(question) if _state.is_elastic() and not tf.executing_eagerly() else question()
+
+
+def times(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+    """`factor` is a number, or a tensor of any type."""
+    return tensor * (tf.cast(factor, tensor.dtype) if tf.is_tensor(factor) else factor)
 
 
 def check_gradient_has_order() -> None:

@@ -11,9 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from sirtaki import _basics
+from sirtaki import _basics, _state
 from sirtaki._operations import Average
-from sirtaki._sets import ProcessSet
+from sirtaki._sets import ProcessSet, global_process_set
+from sirtaki.tensorflow._graph import current
 from sirtaki.tensorflow.mpi_ops import grouped_allreduce
 
 # A tensor, IndexedSlices, or None.
@@ -68,6 +69,12 @@ class Reducer:
         _basics.size()
         if self.process_set.included() is None:
             raise ValueError(f"{self.process_set!r} is not registered; pass it to init() or to add_process_set()")
+        if _state.is_elastic():
+            if self.process_set is not global_process_set:
+                raise ValueError(
+                    "an elastic job shares TensorFlow's gradients among all ranks, and not in a process set"
+                )
+            return False
         return not self.process_set.included() or len(self.process_set.ranks) == 1
 
     def reduce(self, gradients: Sequence[Gradient], variables: Sequence[Any]) -> list[Gradient]:
@@ -81,7 +88,8 @@ class Reducer:
             if gradient is not None and identity(variable) not in local:
                 shared.append(index)
             elif gradient is not None and self.scale_local_gradients:
-                results[index] = tf.math.scalar_mul(tf.cast(1 / len(self.process_set.ranks), gradient.dtype), gradient)
+                share = 1 / current(lambda: len(self.process_set.ranks))
+                results[index] = tf.math.scalar_mul(tf.cast(share, gradient.dtype), gradient)
         reduced = grouped_allreduce(
             [gradients[index] for index in shared],
             compression=self.compression,

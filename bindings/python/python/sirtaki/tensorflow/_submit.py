@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sirtaki import _native
+from sirtaki import _native, _state
 from sirtaki._operations import start, synchronize
 from sirtaki._sets import ProcessSet
 from sirtaki.tensorflow._graph import HOST, run_in_order
@@ -38,12 +38,12 @@ def _run(kind: str, name: str | None, members: ProcessSet, tensors: Sequence[tf.
     return synchronize(start(kind, name, members, lambda result: result, capsules, 0, *options))
 
 
-def _on_host(tensors: Sequence[tf.Tensor]) -> Tensors:
+def on_host(tensors: Sequence[tf.Tensor]) -> Tensors:
     with tf.device(HOST):
         return [tf.identity(tensor) for tensor in tensors]
 
 
-def _adopted(array: _native.Array, dtype: tf.DType) -> tf.Tensor:
+def adopted(array: _native.Array, dtype: tf.DType) -> tf.Tensor:
     view = np.asarray(array)
     if view.size and view.ctypes.data % _ALIGNMENT_BYTES == 0:
         return tf.experimental.dlpack.from_dlpack(array.capsule())
@@ -57,7 +57,7 @@ def _with_rows(tensor: tf.Tensor, rows: int | None) -> tf.TensorSpec:
 
 
 def _counts(members: ProcessSet) -> tf.TensorSpec:
-    return tf.TensorSpec([members.size()], tf.int64)
+    return tf.TensorSpec([None if _state.is_elastic() else members.size()], tf.int64)
 
 
 def on_copies(kind: str, tensors: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> Tensors:
@@ -75,14 +75,14 @@ def on_copies(kind: str, tensors: Tensors, name: str | None, members: ProcessSet
 
 def _received(kind: str, name: str | None, members: ProcessSet, tensors: Sequence[tf.Tensor], *options: Any) -> Tensors:
     parts = _run(kind, name, members, tensors, *options)
-    results = [_adopted(array, tensor.dtype) for (array, _), tensor in zip(parts, tensors)]
+    results = [adopted(array, tensor.dtype) for (array, _), tensor in zip(parts, tensors)]
     return results + [tf.constant(rows, tf.int64) for _, rows in parts]
 
 
 def allgather(tensors: Tensors, name: str | None, members: ProcessSet) -> Tensors:
     """The results, and then for each the number of its rows that came from each rank."""
     outputs = [_with_rows(tensor, None) for tensor in tensors] + [_counts(members)] * len(tensors)
-    return run_in_order(lambda *given: _received("allgather", name, members, given), _on_host(tensors), outputs)
+    return run_in_order(lambda *given: _received("allgather", name, members, given), on_host(tensors), outputs)
 
 
 def alltoall(tensor: tf.Tensor, splits: tf.Tensor | None, name: str | None, members: ProcessSet) -> Tensors:
@@ -91,17 +91,17 @@ def alltoall(tensor: tf.Tensor, splits: tf.Tensor | None, name: str | None, memb
     def run(rows: tf.Tensor, counts: tf.Tensor | None = None) -> Tensors:
         return _received("alltoall", name, members, [rows], None if counts is None else counts.numpy().tolist())
 
-    inputs = _on_host([tensor] if splits is None else [tensor, splits])
+    inputs = on_host([tensor] if splits is None else [tensor, splits])
     return run_in_order(run, inputs, [_with_rows(tensor, None), _counts(members)])
 
 
 def reducescatter(tensors: Tensors, name: str | None, members: ProcessSet, options: Options) -> Tensors:
     def run(*given: tf.Tensor) -> Tensors:
         shares = _run("reducescatter", name, members, given, options)
-        return [_adopted(share, tensor.dtype) for share, tensor in zip(shares, given)]
+        return [adopted(share, tensor.dtype) for share, tensor in zip(shares, given)]
 
     def own_rows(tensor: tf.Tensor) -> int | None:
-        rows = tensor.shape[0] if tensor.shape.rank else None
+        rows = tensor.shape[0] if tensor.shape.rank and not _state.is_elastic() else None
         return len(range(members.rank() or 0, rows, len(members.ranks))) if rows and members.included() else None
 
-    return run_in_order(run, _on_host(tensors), [_with_rows(tensor, own_rows(tensor)) for tensor in tensors])
+    return run_in_order(run, on_host(tensors), [_with_rows(tensor, own_rows(tensor)) for tensor in tensors])

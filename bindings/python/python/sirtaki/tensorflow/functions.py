@@ -19,7 +19,7 @@ def broadcast_variables(
     broadcast_(variables, root_rank, process_set=process_set)
 
 
-def _refuse(session: object) -> None:
+def refuse_session(session: object) -> None:
     if session is not None:
         raise ValueError("session must be None, since Sirtaki does not run in the sessions of TensorFlow 1")
 
@@ -33,7 +33,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The object of `root_rank`. What the other ranks pass does not matter."""
-    _refuse(session)
+    refuse_session(session)
     return _objects.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -41,7 +41,7 @@ def broadcast_object_fn(
     root_rank: int = 0, session: None = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Callable[[Any], Any]:
     """`broadcast_object`, as a function of the object alone."""
-    _refuse(session)
+    refuse_session(session)
     return lambda obj: broadcast_object(obj, root_rank, None, name, process_set)
 
 
@@ -50,5 +50,5 @@ def allgather_object(
     obj: Any, session: None = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """The objects of all ranks, in their order."""
-    _refuse(session)
+    refuse_session(session)
     return _objects.allgather_object(obj, name, process_set)

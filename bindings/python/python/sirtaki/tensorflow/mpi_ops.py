@@ -53,7 +53,7 @@ from sirtaki._basics import (
 )  # fmt: skip
 from sirtaki._operations import choose_op
 from sirtaki.tensorflow import _autograd
-from sirtaki.tensorflow._graph import run_in_order, unconverted
+from sirtaki.tensorflow._graph import current, times, unconverted, when_run
 from sirtaki.tensorflow._submit import Tensors, dense
 from sirtaki.tensorflow.compression import BUILT_IN, Compression
 
@@ -87,12 +87,13 @@ def _allreduce_slices(
             "IndexedSlices take only op=Average or op=Sum; make them dense, as sparse_as_dense does"
         )
     parts = grouped_allgather([it.values for it in slices] + [it.indices for it in slices], name, process_set=members)
-    factor /= len(members.ranks) if op == Average else 1
+    scale = factor * (1 / current(lambda: len(members.ranks))) if slices and op == Average else factor
+    is_scaled = tf.is_tensor(scale) or scale != 1
 
     def scaled(values: tf.Tensor) -> tf.Tensor:
-        if factor != 1 and not values.dtype.is_floating:
+        if is_scaled and not values.dtype.is_floating:
             raise ValueError("IndexedSlices of integers take only op=Sum, with no scale factor")
-        return values if factor == 1 else values * factor
+        return times(values, scale) if is_scaled else values
 
     triples = zip(parts, parts[len(slices) :], slices)
     return [tf.IndexedSlices(scaled(values), indices, it.dense_shape) for values, indices, it in triples]
@@ -246,18 +247,13 @@ def grouped_reducescatter(
     return _compressed(compression, tensors, run)
 
 
-def _when_run(question: Callable[[], int], name: str | None = None) -> tf.Tensor:
-    [answer] = run_in_order(lambda: [tf.constant(question(), tf.int32)], [], [tf.TensorSpec([], tf.int32)])
-    return tf.identity(answer, name)
-
-
 @unconverted
 def join() -> tf.Tensor:
     """Says that this rank has run out of data, waits until all have, and gives the last one to do so.
 
     Meanwhile this rank adds nothing to the others' allreduces, and their other collectives fail.
     """
-    return _when_run(_basics.join)
+    return when_run(_basics.join)
 
 
 def _set_with_id(process_set_id: int) -> ProcessSet:
@@ -270,28 +266,28 @@ def _set_with_id(process_set_id: int) -> ProcessSet:
 @unconverted
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """The size that a process set has when the graph runs, rather than when it is traced."""
-    return _when_run(lambda: len(_set_with_id(process_set_id).ranks), name)
+    return when_run(lambda: len(_set_with_id(process_set_id).ranks), name)
 
 
 @unconverted
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 if this rank is in a process set when the graph runs, else 0."""
-    return _when_run(lambda: 1 if _set_with_id(process_set_id).included() else 0, name)
+    return when_run(lambda: 1 if _set_with_id(process_set_id).included() else 0, name)
 
 
 @unconverted
 def rank_op(name: str | None = None) -> tf.Tensor:
     """`rank()` when the graph runs."""
-    return _when_run(rank, name)
+    return when_run(rank, name)
 
 
 @unconverted
 def local_rank_op(name: str | None = None) -> tf.Tensor:
     """`local_rank()` when the graph runs."""
-    return _when_run(local_rank, name)
+    return when_run(local_rank, name)
 
 
 @unconverted
 def local_size_op(name: str | None = None) -> tf.Tensor:
     """`local_size()` when the graph runs."""
-    return _when_run(local_size, name)
+    return when_run(local_size, name)

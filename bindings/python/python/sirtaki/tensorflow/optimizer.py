@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -72,6 +72,17 @@ class _DistributedLossScale(Distributed):
         if reducer.is_alone() or not reducer.local():
             return is_finite
         return allreduce(tf.cast(is_finite, tf.int32), op=Min, process_set=reducer.process_set) > 0
+
+
+def shared_variables(model: keras.Model, optimizer: Optimizer | None, local_variables: Iterable[Any] = ()) -> list[Any]:
+    """The variables of both, but for `local_variables`, those that the optimizer keeps local, and its state for them."""
+    local = set(map(identity, local_variables))
+    if isinstance(optimizer, Distributed):
+        local.update(optimizer._reducer.local())
+    # Keras names an optimizer's state after the weight that it is for.
+    prefixes = tuple(f"{it.path.replace('/', '_')}_" for it in model.weights if identity(it) in local)
+    state = [it for it in ([] if optimizer is None else optimizer.variables) if not it.name.startswith(prefixes)]
+    return [weight for weight in model.weights if identity(weight) not in local] + state
 
 
 @functools.cache

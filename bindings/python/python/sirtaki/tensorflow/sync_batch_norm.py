@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from sirtaki import _basics
+from sirtaki import _basics, _state
 from sirtaki._operations import Sum
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.tensorflow._graph import unconverted
@@ -27,7 +27,7 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
 
     @unconverted
     def _moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        if _basics.size() == 1 or self._process_set.size() == 1:
+        if not _state.is_elastic() and (_basics.size() == 1 or self._process_set.size() == 1):
             mean, variance = super()._moments(inputs, mask)
             return mean, variance
         axes = self._reduction_axes

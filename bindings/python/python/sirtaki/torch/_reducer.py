@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sirtaki import _state
 from sirtaki._operations import Max, start, synchronize
-from sirtaki._sets import ProcessSet
+from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.torch import _submit
 from sirtaki.torch._submit import Options
 from sirtaki.torch.compression import BUILT_IN
@@ -100,11 +100,23 @@ class Reducer:
         self.held: list[_Unit] = []
         self.held_bytes = 0
         self.is_synchronized = False
+        # A rank of an elastic job may be outside the set in one generation, and in it in the next.
+        self.is_outside = process_set.included() is False
+        _state.restartable.add(self)
+
+    def restart(self) -> None:
+        """Forgets the step that was under way, and its gradients, which may be half reduced."""
+        for unit in self.units:
+            unit.waits, unit.sent, unit.ready = [], [], 0
+        for parameter, slot in self.slots.items():
+            parameter.grad, slot.passes = None, 0
+        self.is_synchronized, self.held, self.held_bytes = False, [], 0
+        self.is_outside = self.process_set.included() is False
 
     def add(self, names: dict[Tensor, str], groups: Sequence[Sequence[Tensor]] = ()) -> None:
         counts = _state.for_operation().name_counts
         for parameter, name in names.items():
-            key = (tuple(self.process_set.ranks), name)
+            key = (() if self.process_set is global_process_set else tuple(self.process_set.ranks), name)
             counts[key] += 1
             self.names[parameter] = f"{name} #{counts[key]}" if counts[key] > 1 else name
             self.slots[parameter] = _Slot.all.setdefault(parameter, _Slot())
@@ -131,6 +143,8 @@ class Reducer:
         self.is_synchronized, self.held, self.held_bytes = False, [], 0
 
     def on_gradient(self, parameter: Tensor, slot: _Slot) -> None:
+        if self.is_outside:
+            return
         unit = self.unit_of[slot]
         if slot.passes >= self.passes:
             # A GAN's discriminator also gets gradients in the generator's step, which the program then throws away.
@@ -205,6 +219,8 @@ class Reducer:
 
     def synchronize(self) -> None:
         """Completes the reduction of every gradient that any rank has."""
+        if self.is_outside:
+            return
         self._launch_held()
         # Another optimizer of the same parameters may have got their hooks.
         others = [other for other in self._other_owners() if other.is_in_flight()]

@@ -21,7 +21,7 @@ _STRIDED = torch.strided
 _FLOATS = {torch.float32: 0, torch.float16: 1, torch.float64: 2, torch.bfloat16: 3}
 
 
-def _capsule(tensor: Tensor) -> Any:
+def capsule(tensor: Tensor) -> Any:
     try:
         # The capsule holds a tensor and not its memory, which assigning to `tensor.data` would free.
         return to_dlpack(tensor.detach())
@@ -36,7 +36,7 @@ def _stream(tensor: Tensor) -> int:
     return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     """Ranks may have a tensor in different layouts, so its elements always travel in row-major order."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"expected a tensor, not {type(tensor).__name__}")
@@ -50,10 +50,10 @@ def _start(
 ) -> int:
     """`given` is dense."""
     if isinstance(given, Tensor):
-        return start(kind, name, members, finish, (_capsule(given),), _stream(given), *options)
+        return start(kind, name, members, finish, (capsule(given),), _stream(given), *options)
     if any(tensor.device != given[0].device for tensor in given):
         raise CollectiveError("the tensors of a group must be on one device")
-    capsules, stream = [_capsule(tensor) for tensor in given], _stream(given[0]) if given else 0
+    capsules, stream = [capsule(tensor) for tensor in given], _stream(given[0]) if given else 0
     return start(f"grouped_{kind}", name, members, finish, capsules, stream, *options)
 
 
@@ -63,16 +63,16 @@ def _each(function: Callable[[Tensor], Tensor], given: Tensors) -> Tensors:
 
 def in_place(kind: str, given: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> int:
     """An allreduce or a broadcast, whose result is `given` itself."""
-    dense = _each(_dense, given)
+    sent = _each(dense, given)
 
     def finish(_: None) -> Tensors:
-        if dense is not given:
-            for target, source in zip(_listed(given), _listed(dense)):
+        if sent is not given:
+            for target, source in zip(_listed(given), _listed(sent)):
                 if target is not source:
                     target.detach().copy_(source)
         return given
 
-    return _start(kind, name, members, dense, finish, option)
+    return _start(kind, name, members, sent, finish, option)
 
 
 def allreduce_(tensor: Tensor, name: str | None, members: ProcessSet, options: Options) -> int:
@@ -110,14 +110,14 @@ def on_copy(kind: str, given: Tensors, name: str | None, members: ProcessSet, op
 
 
 def _checked_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone() if isinstance(tensor, Tensor) else _dense(tensor)
+    return tensor.detach().clone() if isinstance(tensor, Tensor) else dense(tensor)
 
 
 def _listed(given: Tensors) -> list[Tensor]:
     return given if isinstance(given, list) else [given]
 
 
-def _adopted(array: _native.Array) -> Tensor:
+def adopted(array: _native.Array) -> Tensor:
     tensor = torch.from_numpy(np.asarray(array)) if array.is_bool_on_host else from_dlpack(array.capsule())
     if not tensor.is_cuda:
         return tensor
@@ -135,16 +135,16 @@ def allgather(given: Tensors, name: str | None, members: ProcessSet, *, with_row
     """`with_rows` pairs each result with the number of rows from each rank."""
 
     def finish(parts: list[tuple[_native.Array, list[int]]]) -> Any:
-        return _shaped_like(given, [(_adopted(it), rows) if with_rows else _adopted(it) for it, rows in parts])
+        return _shaped_like(given, [(adopted(it), rows) if with_rows else adopted(it) for it, rows in parts])
 
-    return _start("allgather", name, members, _each(_dense, given), finish)
+    return _start("allgather", name, members, _each(dense, given), finish)
 
 
 def reducescatter(given: Tensors, name: str | None, members: ProcessSet, options: Options) -> int:
     def finish(parts: list[_native.Array]) -> Any:
-        return _shaped_like(given, [_adopted(part) for part in parts])
+        return _shaped_like(given, [adopted(part) for part in parts])
 
-    return _start("reducescatter", name, members, _each(_dense, given), finish, options)
+    return _start("reducescatter", name, members, _each(dense, given), finish, options)
 
 
 def alltoall(tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | None, members: ProcessSet) -> int:
@@ -155,6 +155,6 @@ def alltoall(tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | 
     def finish(parts: list[tuple[_native.Array, list[int]]]) -> tuple[Tensor, Tensor]:
         [(array, rows)] = parts
         dtype = torch.int32 if max(rows) < 2**31 else torch.int64
-        return _adopted(array), torch.tensor(rows, dtype=dtype, device="cpu" if counts is None else counts.device)
+        return adopted(array), torch.tensor(rows, dtype=dtype, device="cpu" if counts is None else counts.device)
 
-    return _start("alltoall", name, members, _dense(tensor), finish, None if counts is None else counts.tolist())
+    return _start("alltoall", name, members, dense(tensor), finish, None if counts is None else counts.tolist())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Callable
 
 import cloudpickle
 import torch
@@ -52,10 +52,27 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("the state of LBFGS cannot be broadcast")
-    is_root, tensors = _basics.rank() == root_rank, []
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state = broadcast_nested(optimizer.state_dict, root_rank, "optimizer", process_set, parameters[0].device)
+    if state is not None:
+        optimizer.load_state_dict(state)
 
-    # The outline is pickled, and the tensors in it travel by themselves.
+    sparse = {it.weight for it in (model.modules() if model else []) if getattr(it, "sparse", False) is True}
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None:
+            is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+            parameter.grad = torch.zeros_like(parameter).to_sparse(1) if is_sparse else torch.zeros_like(parameter)
+
+
+def broadcast_nested(
+    make: Callable[[], Any], root_rank: int, name: str, process_set: ProcessSet, device: torch.device
+) -> Any:
+    """What `make` gives on the root, which itself gets None. Tensors that are not on the CPU there arrive on `device`.
+
+    The outline is pickled, and the tensors in it travel by themselves.
+    """
+    is_root, tensors = _basics.rank() == root_rank, []
+
     class Outliner(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> object:
             if not isinstance(value, Tensor):
@@ -67,26 +84,18 @@ def broadcast_optimizer_state(
 
     class Filler(pickle.Unpickler):
         def persistent_load(self, outline: Any) -> Tensor:
-            shape, dtype, device, layout = outline
+            shape, dtype, kind, layout = outline
             if isinstance(layout, bytes):
                 return torch.as_tensor(pickle.loads(layout))
-            device = "cpu" if device == "cpu" else parameters[0].device
-            tensors.append(torch.empty_permuted(shape, layout, dtype=dtype, device=device))
+            tensors.append(torch.empty_permuted(shape, layout, dtype=dtype, device="cpu" if kind == "cpu" else device))
             return tensors[-1]
 
     outline = io.BytesIO()
     if is_root:
-        Outliner(outline).dump(optimizer.state_dict())
-    received = broadcast_object(outline.getvalue(), root_rank, "optimizer", process_set)
-    state = None if is_root else Filler(io.BytesIO(received)).load()
-    handles = [broadcast_async_(it, root_rank, f"optimizer.{i}", process_set) for i, it in enumerate(tensors)]
+        Outliner(outline).dump(make())
+    received = broadcast_object(outline.getvalue(), root_rank, name, process_set)
+    value = None if is_root else Filler(io.BytesIO(received)).load()
+    handles = [broadcast_async_(it, root_rank, f"{name}.{i}", process_set) for i, it in enumerate(tensors)]
     for handle in handles:
         synchronize(handle)
-    if state is not None:
-        optimizer.load_state_dict(state)
-
-    sparse = {it.weight for it in (model.modules() if model else []) if getattr(it, "sparse", False) is True}
-    for parameter in parameters:
-        if parameter.requires_grad and parameter.grad is None:
-            is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
-            parameter.grad = torch.zeros_like(parameter).to_sparse(1) if is_sparse else torch.zeros_like(parameter)
+    return value

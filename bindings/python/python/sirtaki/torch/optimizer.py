@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sirtaki import _basics
+from sirtaki import _basics, _state
 from sirtaki._operations import Adasum, Average
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.torch._reducer import Reducer
@@ -123,7 +123,7 @@ class _DistributedAdasum(_Distributed):
     _compression: Any = None
 
     def _local_step(self, *closure: Any, **options: Any) -> Any:
-        if self._compression is None:
+        if self._compression is None or self.process_set.included() is False:
             return super()._local_step(*closure, **options)
         parameters = [it for group in self.param_groups for it in group["params"] if it.requires_grad]
         starts = [parameter.detach().clone() for parameter in parameters]
@@ -177,7 +177,7 @@ def DistributedOptimizer(
     _basics.size()
     if process_set.included() is None:
         raise ValueError(f"{process_set!r} is not registered; pass it to init() or to add_process_set()")
-    if process_set.included() and len(process_set.ranks) > 1:
+    if _state.is_elastic() or process_set.included() and len(process_set.ranks) > 1:
         if op == Adasum:
             new._compression = compression
         else:

@@ -75,3 +75,11 @@ def test_a_script_for_horovod_runs_under_horovodrun():
     assert sorted(lines) == [
         f"{title} on rank {rank}: y = 2.00x + 1.00" for title in ("fit", "tape") for rank in (0, 1)
     ]
+
+
+def test_an_elastic_script_survives_rank_0_and_takes_in_its_successor(tmp_path):
+    launcher = [Path(sys.executable).with_name("horovodrun"), "-np", "2", "--min-np", "1"]
+    with started([*launcher, sys.executable, HERE / "elastic_keras_script.py", tmp_path / "died"]) as job:
+        output = output_of(job)
+    assert "rank 0 of 1 starts at batch 2 of epoch 0" in output, output
+    assert output.count("of 2 has the right weights") == 2, output

@@ -1,0 +1,130 @@
+"""Calls a training function in one generation after another, each from the last commit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import traceback
+from typing import Any, Callable, TypeVar
+
+from sirtaki import _basics, _sets, _state
+from sirtaki.elastic._commits import any_rank
+from sirtaki.elastic._states import State
+from sirtaki.errors import CollectiveError, HostsUpdatedInterrupt
+
+T = TypeVar("T")
+
+
+def run(func: Callable[..., T]) -> Callable[..., T]:
+    """Makes `func(state, ...)` go on from the last `state.commit()` whenever the job's workers change.
+
+    It starts with the state of the last checkpoint, or else of rank 0. `func` must take all that it needs to go on from
+    `state`, and may be called again after it has returned. An exception that no lost worker has caused ends the whole
+    job. A worker that leaves in good order raises `SystemExit(0)`.
+    """
+
+    @functools.wraps(func)
+    def train(state: State, *args: Any, **kwargs: Any) -> T:
+        if not isinstance(state, State):
+            raise ValueError(f"the first argument must be an elastic State, not {type(state).__name__}")
+        return _Training(state).run(lambda: func(state, *args, **kwargs))
+
+    return train
+
+
+def report(subject: object, text: object) -> None:
+    """Prints `subject: text` once for the whole job, in the master's output or else in rank 0's.
+
+    Call it on all ranks, before the commit that makes it past. It then appears whichever rank is lost, and a step that
+    is done again does not repeat it. The subject must be new each time, such as `step 50`.
+    """
+    _state.for_query().worker.report(str(subject), str(text))
+
+
+class _Training:
+    def __init__(self, state: State) -> None:
+        job = _state.for_operation()
+        self.state, self.commits, self.worker = state, state._commits, job.worker
+        # A newcomer has done all that comes before the function and nothing in it, so each generation starts from here.
+        self.sets, self.name_counts = [*job.sets, *job.unfit_sets], job.name_counts.copy()
+
+    def run(self, function: Callable[[], T]) -> T:
+        self.worker.start_training()
+        begin = self._start
+        while True:
+            try:
+                begin()
+                self._sync()
+                try:
+                    result = function()
+                except HostsUpdatedInterrupt:
+                    # It may come from `check_host_updates` alone.
+                    self.state._save_commit()
+                else:
+                    if self._finish():
+                        return result
+            except Exception:
+                if not self.worker.should_rejoin():
+                    self.worker.fail(traceback.format_exc().rstrip())
+                    raise
+            begin = self._go_back
+            self._rejoin()
+
+    def _start(self) -> None:
+        if self.commits.checkpoints is None:
+            self.state.use_checkpoints()
+        # The program may have loaded weights since it made the state.
+        self.state.save()
+
+    def _go_back(self) -> None:
+        for it in list(_state.restartable):
+            it.restart()
+        self.state.restore()
+        self.state.on_reset()
+
+    def _load(self, committed: dict[str, Any]) -> None:
+        self.state._load(committed)
+        self._go_back()
+
+    def _sync(self) -> None:
+        """What is saved changes only once all of rank 0's state has arrived."""
+        state, number, is_new = self.state, self.commits.number, False
+        if number is None and _basics.rank() == 0:
+            number = self.commits.resume(self._load)
+            number, is_new = number or 0, number is None
+        number = _basics.broadcast_object(number, name="(the state's commits)")
+        state._is_syncing = True
+        try:
+            state.sync()
+        finally:
+            state._is_syncing = False
+        state.save()
+        self.commits.set_number(number)
+        if is_new:
+            # This shows at once whether the state can be written, and lets a job that loses all workers start over.
+            self.commits.write(state._committed)
+
+    def _finish(self) -> bool:
+        """Whether all ranks have finished."""
+        any_rank(True, "(the end of training)")
+        if _basics.rank() == 0:
+            self.commits.write_last(self.state._committed)
+        return self.worker.finish_training()
+
+    def _rejoin(self) -> None:
+        if not self.worker.is_elastic:
+            return
+        stale = [pending for pending, *_ in _state.job.in_flight.values()] if _state.job else []
+        _basics.shutdown()
+        try:
+            job = _state.Job(self.worker, self.worker.join())
+        except SystemExit:
+            if self.worker.is_last():
+                self.commits.write_last(self.state._committed)
+            raise
+        # Their generation is over, but until they have noticed they may write to gradients and weights.
+        for pending in stale:
+            with contextlib.suppress(CollectiveError, ValueError):
+                pending.wait()
+        job.name_counts = self.name_counts.copy()
+        _basics.open_job(job, [it for it in self.sets if it is not _sets.global_process_set])

@@ -1,0 +1,165 @@
+"""What a program needs to go on from where it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Callable
+
+from sirtaki import _basics, _native, _state
+from sirtaki.elastic._commits import Commits, any_rank
+from sirtaki.elastic._handlers import StateDictHandler, StateHandler
+from sirtaki.errors import HostsUpdatedInterrupt
+
+
+class State:
+    """The base of all states. A subclass gives `save`, `restore` and `sync`. `get_rank` has no effect."""
+
+    def __init__(self, bcast_object: Callable[[Any], Any] | None = None, get_rank: object = None) -> None:
+        self._bcast_object = bcast_object or _broadcast
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._commits = Commits()
+        self._wants_change = self._is_syncing = False
+
+    def commit(self) -> None:
+        """Makes this what the job goes on from, whatever happens next, and then calls `check_host_updates`.
+
+        All ranks must call it at the same points, between steps. It costs a copy of the state.
+        """
+        self._save_commit()
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Raises `HostsUpdatedInterrupt` on all ranks if a worker is waiting to come or to go. Nothing is rolled back."""
+        vote, self._wants_change = self._wants_change or _state.for_operation().worker.wants_change(), False
+        if any_rank(vote, "(commit)"):
+            raise HostsUpdatedInterrupt(False)
+
+    def on_hosts_updated(self, timestamp: object, update_res: object) -> None:
+        """Has the next `check_host_updates` raise. The arguments have no effect."""
+        self._wants_change = True
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Adds functions that fit the state to a new number of ranks. Newcomers get the result, and do not run them."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        """Calls `reset` and the callbacks. `run` does so in each new generation, and after reading a checkpoint."""
+        self._wants_change = False
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def reset(self) -> None:
+        """Does nothing, unless a subclass does."""
+
+    def save(self) -> None:
+        """Copies the state in memory."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Goes back to that copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives all ranks the state of rank 0."""
+        raise NotImplementedError
+
+    def use_checkpoints(self, folder: str | os.PathLike[str] | None = None, *, every: int = 100, keep: int = 3) -> None:
+        """Has `run` resume from `folder`, and write every `every`th commit and the last there, in the background.
+
+        All workers must see the folder, which is by default SIRTAKI_CHECKPOINT_DIR. With that variable, `run` calls
+        this itself. With neither there are no checkpoints. The last `keep` of them stay.
+        """
+        if every < 1 or keep < 1:
+            raise ValueError(f"every and keep must be at least 1, not {every} and {keep}")
+        folder = folder or _state.for_query().worker.checkpoint_dir
+        if folder is not None:
+            self._committed()
+            self._commits.checkpoints, self._commits.every = _native.Checkpoints(folder, keep), every
+
+    def _save_commit(self) -> None:
+        self.save()
+        self._commits.add(self._committed)
+
+    def _committed(self) -> dict[str, Any]:
+        """What `save` has kept, by name."""
+        raise ValueError(
+            f"checkpoints cannot hold a {type(self).__name__}, which has a save() of its own; give its values to an "
+            "ObjectState or a framework's state, as objects with state_dict() and load_state_dict() if need be"
+        )
+
+    def _load(self, committed: dict[str, Any]) -> None:
+        """Takes what `_committed` gave in another process for its own copy."""
+        raise NotImplementedError
+
+
+def _broadcast(value: Any) -> Any:
+    return _basics.broadcast_object(value, name="(the state)")
+
+
+class ObjectState(State):
+    """A state whose attributes are the keyword arguments.
+
+    Objects with `state_dict` and `load_state_dict`, such as `Shards`, are copied and restored in place. Other values
+    are kept by reference, so assign new ones instead of changing them. They reach other ranks pickled.
+    """
+
+    def __init__(
+        self, bcast_object: Callable[[Any], Any] | None = None, get_rank: object = None, **kwargs: Any
+    ) -> None:
+        super().__init__(bcast_object)
+        if taken := [name for name in kwargs if hasattr(ObjectState, name)]:
+            raise ValueError(f"a state cannot have a value named {taken[0]}, which is one of its own methods")
+        vars(self).update(kwargs)
+        handlers = {name: self._handler_for(value) for name, value in kwargs.items()}
+        self._handlers = {name: handler for name, handler in handlers.items() if handler is not None}
+        self._saved_values = {name: value for name, value in kwargs.items() if name not in self._handlers}
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        return StateDictHandler(value) if hasattr(value, "state_dict") and hasattr(value, "load_state_dict") else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if handler := vars(self).get("_handlers", {}).get(name):
+            handler.set_value(value)
+        super().__setattr__(name, value)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def save(self) -> None:
+        for handler in self._handlers.values():
+            handler.save()
+        self._saved_values = self._values()
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        vars(self).update(self._saved_values)
+
+    def sync(self) -> None:
+        """Gives all ranks the state of rank 0, and saves it."""
+        for handler in self._handlers.values():
+            handler.sync()
+        vars(self).update(self._bcast_object(self._values()))
+        # A subclass may have more to sync, and `run` saves after that.
+        if not self._is_syncing:
+            self.save()
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._saved_values}
+
+    def _committed(self) -> dict[str, Any]:
+        if type(self).save is not ObjectState.save:
+            return super()._committed()
+        if lacking := [name for name, handler in self._handlers.items() if not hasattr(handler, "saved")]:
+            raise ValueError(f"checkpoints cannot hold the state's {lacking[0]}, since its handler has no `saved`")
+        return {**self._saved_values, **{name: handler.saved for name, handler in self._handlers.items()}}
+
+    def _load(self, committed: dict[str, Any]) -> None:
+        if (theirs := sorted(committed)) != (own := sorted(self._committed())):
+            raise ValueError(f"the checkpoint has {theirs} and the state has {own}; was it saved by another program?")
+        for name, handler in self._handlers.items():
+            handler.saved = committed[name]
+        self._saved_values = {name: committed[name] for name in self._saved_values}
