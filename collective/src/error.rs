@@ -47,8 +47,10 @@ pub enum ErrorKind {
     Reforming,
     /// This worker is to leave its elastic job, in good order.
     Dismissed,
-    /// A checkpoint could not be written or read.
+    /// A checkpoint could not be written or read, or an embedding table is full.
     Storage,
+    /// The program asked for a wait to end.
+    Interrupted,
 }
 
 impl Error {

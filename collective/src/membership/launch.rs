@@ -1,9 +1,6 @@
 //! Reads rank, size and meeting place from the variables of whoever started the process.
 
-use std::collections::BTreeMap;
-
-use serde::Deserialize;
-
+use super::tf_config::TfConfig;
 use crate::config::{Config, Vars};
 use crate::error::{Error, Result};
 use crate::rank::{MAX_RANKS, Rank};
@@ -73,7 +70,7 @@ fn host_of(address: &str) -> &str {
 }
 
 /// Whether `address` plainly says that it is this machine. A name that merely resolves to it does not count.
-pub(super) fn is_loopback(address: &str) -> bool {
+pub(crate) fn is_loopback(address: &str) -> bool {
     let host = host_of(address);
     host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
@@ -157,33 +154,11 @@ fn first_slurm_node(mut nodes: &str) -> String {
 
 /// The chief, if there is one, is rank 0, and the workers follow. An evaluator works alone.
 fn tensorflow(_: &Config, vars: &Vars) -> Result<Option<Launch>> {
-    #[derive(Deserialize)]
-    struct TfConfig {
-        #[serde(default)]
-        cluster: BTreeMap<String, Vec<String>>,
-        task: Option<Task>,
-    }
-    #[derive(Deserialize)]
-    struct Task {
-        r#type: String,
-        #[serde(default)]
-        index: usize,
-    }
-    const TRAINERS: [&str; 3] = ["chief", "master", "worker"];
-
-    let parsed = vars.parse("TF_CONFIG", |text| serde_json::from_str(text).map_err(Error::config))?;
-    let Some(TfConfig { cluster, task: Some(Task { r#type, index }) }) = parsed else { return Ok(None) };
-    if cluster.is_empty() || r#type == "evaluator" {
-        return Ok(None);
-    }
-    let tasks = |role| cluster.get(role).into_iter().flatten().enumerate().map(move |(i, address)| (role, i, address));
-    let trainers: Vec<_> = TRAINERS.into_iter().flat_map(tasks).collect();
-    let rank = trainers.iter().position(|&(role, i, _)| role == r#type && i == index).ok_or_else(|| {
-        Error::config(format!("TF_CONFIG: the task {type} {index} is not among the cluster's chief and workers"))
-    })?;
-    let first = trainers[0].2;
+    let Some(tf_config) = TfConfig::read(vars)?.filter(|it| !it.is_evaluator()) else { return Ok(None) };
+    let (rank, trainers) = (tf_config.rank()?, tf_config.trainers());
+    let first = trainers[0];
     let address = port_after("TF_CONFIG", host_of(first), first.rsplit(':').next().unwrap_or_default())?;
-    let local_size = trainers.iter().filter(|(_, _, address)| host_of(address) == host_of(first)).count();
+    let local_size = trainers.iter().filter(|address| host_of(address) == host_of(first)).count();
     let launch =
         Launch { launcher: "TF_CONFIG", rank, size: trainers.len(), address: Some(address), ..Launch::default() };
     Ok(Some(launch.local_if(Some(local_size), first)))

@@ -166,7 +166,7 @@ pub(super) fn meet(
 }
 
 /// Whether the other end is there, and will never take this one.
-pub(super) fn is_refusal(cause: &io::Error) -> bool {
+pub(crate) fn is_refusal(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData)
 }
 

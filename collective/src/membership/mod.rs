@@ -14,13 +14,17 @@ mod monitor;
 mod mpi_meeting;
 mod rendezvous;
 mod roster;
+mod tf_config;
 mod tree;
 
 pub(crate) use activity::Blocked;
 pub(crate) use channel::{Channel, Nudge};
 pub(crate) use health::LINGER;
 pub(crate) use job::{ChannelId, Job};
+pub(crate) use launch::is_loopback;
+pub(crate) use meeting::is_refusal;
 pub use rendezvous::Rendezvous;
 pub(crate) use roster::Roster;
 pub use roster::Topology;
+pub(crate) use tf_config::TfConfig;
 pub(crate) use tree::Position;

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod elastic;
+pub mod parameter_server;
 mod permutation;
 mod shards;
 mod snapshot;

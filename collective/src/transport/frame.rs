@@ -71,6 +71,13 @@ impl Inbox {
         Ok(received > 0)
     }
 
+    /// Gives what has arrived as raw bytes, and returns their count.
+    fn take_raw(&mut self, target: &mut [IoSliceMut<'_>]) -> usize {
+        let taken = super::scatter(&self.bytes[self.start..self.end], target);
+        self.start += taken;
+        taken
+    }
+
     /// The next message, if all of it is here.
     pub fn take<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some((header, rest)) = self.bytes[self.start..self.end].split_first_chunk() else { return Ok(None) };
@@ -119,6 +126,25 @@ impl Framed {
                 return Ok(message);
             }
         }
+    }
+
+    pub fn queue(&mut self, message: &impl Serialize) {
+        self.outbox.push(message);
+    }
+
+    /// Queues raw bytes, which the last message has announced.
+    pub fn queue_raw(&mut self, bytes: &[u8]) {
+        self.outbox.bytes.extend_from_slice(bytes);
+    }
+
+    /// Sends what it can of raw bytes, after all that is queued and with no copy.
+    pub fn send_raw(&mut self, bytes: &[IoSlice<'_>]) -> io::Result<usize> {
+        if self.flush() { self.socket.send(bytes) } else { Ok(0) }
+    }
+
+    /// Receives raw bytes that follow the last message. `bytes` must not be empty.
+    pub fn recv_raw(&mut self, bytes: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        if self.inbox.start < self.inbox.end { Ok(self.inbox.take_raw(bytes)) } else { self.socket.recv(bytes) }
     }
 
     pub fn waker(&self) -> PollFd<'_> {

@@ -4,6 +4,7 @@ mod doctor;
 mod hostfile;
 mod jobs;
 mod run;
+pub(crate) mod server;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -34,6 +35,8 @@ enum Command {
         override_usage = "sirtaki run [-np <N>] [-H <HOSTS> | --hostfile <FILE> | --job <NAME>] [OPTIONS] [--] <COMMAND>..."
     )]
     Run(Box<run::Options>),
+    /// Runs one of a job's parameter servers
+    Server(server::Options),
     /// Writes a hostfile of a job's ready worker pods
     Hostfile(hostfile::Options),
     /// Starts a job on Kubernetes
@@ -74,6 +77,7 @@ pub fn main(program: &Path, arguments: Vec<OsString>) -> u8 {
     let done = |()| 0;
     let outcome = match Arguments::parse_from(with_long_np(arguments)).command {
         Command::Run(options) => options.run(program),
+        Command::Server(options) => options.run().map(done),
         Command::Hostfile(options) => options.run().map(done),
         Command::Submit(options) => options.run().map(done),
         Command::Status(options) => block_on(options.run()),

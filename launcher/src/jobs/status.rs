@@ -7,9 +7,9 @@ use kube::ResourceExt;
 use serde_json::Value;
 use sirtaki::training;
 
+use super::Job;
 use super::record::{Plan, Progress, Wanted};
 use super::slots::pod_of;
-use super::Job;
 use crate::cluster::Cluster;
 use crate::error::some_of;
 use crate::pods::Pod;

@@ -6,6 +6,7 @@
 mod adasum;
 mod convert;
 mod copy;
+mod descent;
 mod fold;
 mod isa;
 mod lane;
@@ -17,4 +18,5 @@ pub(crate) use convert::Wire;
 #[cfg(feature = "mpi")]
 pub(crate) use convert::convert_floats;
 pub(crate) use copy::copy;
+pub(crate) use descent::{Descent, add_multiple};
 pub(crate) use fold::{Operand, Reducer};

@@ -6,10 +6,11 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::tensor::Metadata;
+use safetensors::{Dtype, SafeTensorError};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -20,6 +21,7 @@ pub(super) const VERSION: u32 = 1;
 const MANIFEST: &str = "manifest.json";
 const TENSORS: &str = "tensors.safetensors";
 const VALUES: &str = "values.json";
+const PIECE_BYTES: usize = 256 << 10;
 
 const DTYPES: [(DType, Dtype); DType::ALL.len()] = [
     (DType::Bool, Dtype::BOOL),
@@ -50,8 +52,10 @@ struct Digest {
 }
 
 impl Digest {
-    fn of(hasher: &blake3::Hasher) -> Self {
-        Self { bytes: hasher.count(), blake3: hasher.finalize().to_string() }
+    fn of(path: &Path) -> io::Result<Self> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(File::open(path)?)?;
+        Ok(Self { bytes: hasher.count(), blake3: hasher.finalize().to_string() })
     }
 }
 
@@ -92,7 +96,7 @@ pub(super) fn write<'a>(
     fs::set_permissions(folder.join(TENSORS), fs::metadata(folder.join(VALUES))?.permissions())?;
     let mut files = BTreeMap::new();
     for name in [TENSORS, VALUES] {
-        files.insert(name, Digest::of(blake3::Hasher::new().update_reader(File::open(folder.join(name))?)?));
+        files.insert(name, Digest::of(&folder.join(name))?);
     }
     fs::write(folder.join(MANIFEST), serde_json::to_vec_pretty(&Manifest { format: VERSION, files })?)?;
     [TENSORS, VALUES, MANIFEST, "."].iter().try_for_each(|name| File::open(folder.join(name))?.sync_all())
@@ -115,28 +119,36 @@ pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {
     if manifest.format > VERSION {
         return Err(Unreadable::FromLaterRelease(manifest.format));
     }
-    let whole = |name: &str| {
+    for name in [VALUES, TENSORS] {
         let expected = Digest::deserialize(&manifest.files.as_ref().unwrap_or_default()[name]);
-        let (expected, bytes) = (expected.map_err(damaged(MANIFEST))?, fs::read(folder.join(name)));
-        let bytes = bytes.map_err(damaged(name))?;
-        match Digest::of(blake3::Hasher::new().update(&bytes)) {
-            found if found == expected => Ok(bytes),
-            found if found.bytes == expected.bytes => Err(damaged(name)("its hash is not the manifest's".to_owned())),
-            found => Err(damaged(name)(format!("it has {} bytes, not {}", found.bytes, expected.bytes))),
+        let expected = expected.map_err(damaged(MANIFEST))?;
+        match Digest::of(&folder.join(name)).map_err(damaged(name))? {
+            found if found == expected => {}
+            found if found.bytes == expected.bytes => return Err(damaged(name)("its hash is not the manifest's")),
+            found => return Err(damaged(name)(format!("it has {} bytes, not {}", found.bytes, expected.bytes))),
         }
-    };
-    let values = serde_json::from_slice(&whole(VALUES)?).map_err(damaged(VALUES))?;
-    let tensors = tensors(&whole(TENSORS)?).map_err(damaged(TENSORS))?;
-    Ok(Snapshot { tensors, values })
+    }
+    let values = fs::read(folder.join(VALUES)).map_err(damaged(VALUES))?;
+    let values = serde_json::from_slice(&values).map_err(damaged(VALUES))?;
+    Ok(Snapshot { tensors: tensors(&folder.join(TENSORS)).map_err(damaged(TENSORS))?, values })
 }
 
-fn tensors(file: &[u8]) -> Result<BTreeMap<String, Tensor>, Box<dyn std::error::Error>> {
-    let mut tensors = BTreeMap::new();
-    for (name, stored) in SafeTensors::deserialize(file)?.iter() {
-        let &(dtype, _) = DTYPES.iter().find(|(_, theirs)| *theirs == stored.dtype()).ok_or("an unknown type")?;
-        let (source, mut tensor) = (View::from_bytes(dtype, stored.data())?, Tensor::zeros(dtype, stored.shape())?);
-        tensor.view_mut()?.into_host_bytes()?.copy_from_slice(source.into_host_bytes()?);
-        tensors.insert(name.to_owned(), tensor);
+/// Reads a piece at a time, so that a checkpoint may be as large as the memory.
+fn tensors(path: &Path) -> Result<BTreeMap<String, Tensor>, Box<dyn std::error::Error>> {
+    let (mut file, mut header_bytes, mut piece) = (File::open(path)?, [0; 8], Vec::new());
+    file.read_exact(&mut header_bytes)?;
+    (&file).take(u64::from_le_bytes(header_bytes)).read_to_end(&mut piece)?;
+    let (header, mut tensors) = (serde_json::from_slice::<Metadata>(&piece)?, BTreeMap::new());
+    piece.resize(PIECE_BYTES, 0);
+    for name in header.offset_keys() {
+        let stored = header.info(&name).ok_or("a name without a tensor")?;
+        let &(dtype, _) = DTYPES.iter().find(|(_, theirs)| *theirs == stored.dtype).ok_or("an unknown type")?;
+        let mut tensor = Tensor::zeros(dtype, &stored.shape)?;
+        for target in tensor.view_mut()?.into_host_bytes()?.chunks_mut(PIECE_BYTES) {
+            file.read_exact(&mut piece[..target.len()])?;
+            target.copy_from_slice(View::from_bytes(dtype, &piece[..target.len()])?.into_host_bytes()?);
+        }
+        tensors.insert(name, tensor);
     }
     Ok(tensors)
 }

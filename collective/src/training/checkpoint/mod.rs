@@ -16,7 +16,7 @@ use super::Snapshot;
 use crate::error::Result;
 use crate::os;
 use crate::os::fork::Origin;
-use crate::tensor::Buffer;
+use crate::tensor::{Buffer, View};
 
 /// A folder of numbered checkpoints, each a [`Snapshot`].
 ///
@@ -61,6 +61,12 @@ impl Checkpoints {
     /// Writes a checkpoint, in place of any with this number, and returns once the disk has it.
     pub fn write(&self, number: u64, snapshot: &Snapshot) -> Result<()> {
         write(&self.folder, &self.queue, number, snapshot)
+    }
+
+    /// Writes tensors from where they lie, with the values of a snapshot that has none.
+    pub(super) fn write_borrowed(&self, number: u64, tensors: &[(String, View)], values: &Snapshot) -> Result<()> {
+        let views = tensors.iter().map(|(name, view)| (name.as_str(), view.clone()));
+        self.folder.add(number, |staging| format::write(staging, views, &values.values))
     }
 
     /// Has another thread [`write`](Self::write) a checkpoint. If the disk is still busy with one, only the last of

@@ -1,0 +1,96 @@
+//! What servers tell their logs and their observers.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Something that has happened in a job. `Display` gives a line for the log.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Event {
+    /// An evaluation is complete.
+    Evaluation(Evaluation),
+    /// Comes after each epoch, and every 10 s in which there was a step.
+    Progress(Progress),
+    /// A server has started from its checkpoint.
+    Resumed {
+        /// Its index.
+        server: usize,
+        /// The step of the checkpoint.
+        step: u64,
+        /// How many steps it had taken since.
+        lost: u64,
+    },
+    /// A worker's heartbeats have stopped, so its process is frozen or cut off. It may come back.
+    Lost {
+        /// Its name: `SIRTAKI_WORKER`, else its task in `TF_CONFIG`, else its host and process id.
+        worker: String,
+        /// What was noticed.
+        cause: String,
+    },
+    /// Anything else that is worth a line, such as a worker that has joined or gone.
+    Notice(String),
+    /// Every epoch and the last evaluation are done.
+    Finished,
+}
+
+/// The result of evaluating the weights of one step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// How many steps the weights had taken.
+    pub step: u64,
+    /// The mean over all samples of each number that the program reported.
+    pub metrics: Vec<(String, f64)>,
+}
+
+/// How far a job is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Progress {
+    /// How many steps the servers have taken.
+    pub step: u64,
+    /// How many epochs are finished.
+    pub epoch: u64,
+    /// How many there are to be, if the servers hand out the samples.
+    pub epochs: Option<u64>,
+    /// How many workers are connected, evaluators aside.
+    pub workers: usize,
+    /// How many gradients were dropped as stale.
+    pub stale: u64,
+    /// Whether [`Event::Finished`] has happened.
+    pub is_finished: bool,
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Evaluation(evaluation) => evaluation.fmt(f),
+            Self::Progress(progress) => progress.fmt(f),
+            Self::Resumed { server, step, lost } => {
+                let updates = if *lost == 1 { "update was" } else { "updates were" };
+                write!(f, "server {server} resumes from its checkpoint of step {step}; {lost} {updates} lost")
+            }
+            Self::Lost { worker, cause } => write!(f, "{worker} is lost: {cause}"),
+            Self::Notice(text) => f.write_str(text),
+            Self::Finished => f.write_str("training has finished"),
+        }
+    }
+}
+
+impl fmt::Display for Evaluation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let metrics: Vec<_> = self.metrics.iter().map(|(name, value)| format!("{name} {value:.4}")).collect();
+        write!(f, "step {}: {}", self.step, metrics.join(", "))
+    }
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "steps: {}", self.step)?;
+        if let Some(epochs) = self.epochs {
+            write!(f, ", epochs: {} of {epochs}", self.epoch)?;
+        }
+        write!(f, ", workers: {}, stale gradients: {}", self.workers, self.stale)
+    }
+}

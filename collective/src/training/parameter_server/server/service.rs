@@ -1,0 +1,302 @@
+//! A server's loop, which carries messages between its connections, its keeper and the leader.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::Control;
+use super::connection::Connection;
+use super::head::Head;
+use super::keeper::Keeper;
+use super::peer::Peer;
+use super::uplink::Uplink;
+use crate::error::{Error, Result};
+use crate::os::{self, readable};
+use crate::training::parameter_server::cluster::{Cluster, SLICE};
+use crate::training::parameter_server::leader::{Offer, Output};
+use crate::training::parameter_server::message::{Caller, Hello, Order, Reply, Report, Request, Session};
+use crate::training::parameter_server::store::Payload;
+use crate::transport::frame::Framed;
+use crate::transport::gate::Gate;
+
+pub(super) enum Role {
+    Leader(Box<Head>),
+    Follower(Box<Uplink>),
+}
+
+pub(super) struct Service {
+    gate: Gate,
+    cluster: Cluster,
+    keeper: Keeper,
+    role: Role,
+    control: Arc<Control>,
+    /// Those who have the token and have not yet said who they are.
+    newcomers: Vec<Peer>,
+    workers: BTreeMap<Session, Connection>,
+    /// When a worker was last connected.
+    last_served: Instant,
+    has_warned: bool,
+    is_over: bool,
+}
+
+impl Service {
+    pub fn new(gate: Gate, cluster: Cluster, keeper: Keeper, role: Role, control: Arc<Control>) -> Self {
+        let (newcomers, workers, has_warned, is_over) = Default::default();
+        Self {
+            gate,
+            cluster,
+            keeper,
+            role,
+            control,
+            newcomers,
+            workers,
+            last_served: Instant::now(),
+            has_warned,
+            is_over,
+        }
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while outcome.is_ok() && !self.is_over && !self.control.is_stopping.load(SeqCst) {
+            outcome = self.turn();
+        }
+        let Self { mut keeper, role, control, gate, workers, newcomers, .. } = self;
+        drop((gate, workers, newcomers));
+        let record = match { role } {
+            Role::Leader(head) => Some(Box::new(head.leader.record())),
+            Role::Follower(_) => None,
+        };
+        outcome.and(if control.is_dropped.load(SeqCst) { keeper.wait_for_writer() } else { keeper.close(record) })
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        // Taken before the wait, so that a server that was frozen reads what came meanwhile before it judges silence.
+        let now = Instant::now();
+        if self.wait() {
+            self.admit(now);
+        }
+        self.greet(now);
+        self.hear_servers(now)?;
+        self.hear_workers(now);
+        self.lead(now);
+
+        self.answer();
+        self.keeper.work();
+        self.answer();
+        let broken = self.workers.iter_mut().filter_map(|(&session, connection)| {
+            connection.send(&self.keeper, self.cluster.beat(), now).is_err().then_some(session)
+        });
+        broken.collect::<Vec<_>>().into_iter().for_each(|session| self.close(session));
+        Ok(())
+    }
+
+    /// Marks the peers that are ready, and says whether the gate is.
+    fn wait(&mut self) -> bool {
+        let mut peers: Vec<_> =
+            self.newcomers.iter_mut().chain(self.workers.values_mut().map(|it| &mut it.peer)).collect();
+        match &mut self.role {
+            Role::Leader(head) => peers.extend(head.peers()),
+            Role::Follower(uplink) => peers.extend(&mut uplink.peer),
+        }
+        let mut wakers: Vec<_> = peers.iter().map(|peer| peer.waker()).chain([readable(&self.control.wake)]).collect();
+        wakers.extend(self.gate.wakers());
+        let is_busy = self.keeper.is_busy() || peers.iter().any(|peer| peer.is_ready);
+        os::poll(&mut wakers, Some(if is_busy { Duration::ZERO } else { SLICE.min(self.cluster.beat()) }));
+
+        let ready: Vec<_> = wakers.iter().map(|waker| !waker.revents().is_empty()).collect();
+        let (ready_peers, rest) = ready.split_at(peers.len());
+        peers.into_iter().zip(ready_peers).for_each(|(peer, is_ready)| peer.is_ready |= is_ready);
+        if rest[0] {
+            self.control.wake.clear();
+        }
+        rest[1..].contains(&true) || self.gate.is_starved()
+    }
+
+    fn admit(&mut self, now: Instant) {
+        for (_, socket) in self.gate.admit() {
+            if socket.keep_alive(self.cluster.peer_timeout).is_ok() {
+                self.newcomers.push(Peer::new(Framed::new(socket), now));
+            }
+        }
+        if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
+            os::warn("this server has too many open files to accept a connection; raise `ulimit -n`");
+        }
+    }
+
+    fn greet(&mut self, now: Instant) {
+        for mut peer in std::mem::take(&mut self.newcomers) {
+            match (peer.recv(now), &mut self.role) {
+                (Ok(None), _) => self.newcomers.push(peer),
+                (Ok(Some(Hello { callee, caller })), _) if callee != self.keeper.place => {
+                    let ((index, servers), (theirs, their_servers)) = (self.keeper.place, callee);
+                    let error = Error::config(format!(
+                        "server {index} of {servers} was called as server {theirs} of {their_servers}; \
+                         SIRTAKI_SERVERS must list the same servers everywhere"
+                    ));
+                    match caller {
+                        Caller::Worker(..) => peer.link.send(&Reply::Failed(error)),
+                        Caller::Follower(_) => peer.link.send(&Order::Refused(error)),
+                        Caller::Observer | Caller::Pulse(_) => {}
+                    }
+                }
+                (Ok(Some(Hello { caller, .. })), role) => match (caller, role) {
+                    (Caller::Worker(session, who), _) => _ = self.workers.insert(session, Connection::new(peer, who)),
+                    (Caller::Follower(holdings), Role::Leader(head)) => head.add_follower(peer, holdings),
+                    (Caller::Observer, Role::Leader(head)) => head.add_watcher(peer, None),
+                    (Caller::Pulse(who), Role::Leader(head)) => head.add_watcher(peer, Some(who)),
+                    (_, Role::Follower(_)) => {}
+                },
+                (Err(_), _) => {}
+            }
+        }
+    }
+
+    fn hear_servers(&mut self, now: Instant) -> Result<()> {
+        match &mut self.role {
+            Role::Leader(head) => {
+                head.hear_followers(now);
+                if let Some(order) = head.begin_term(self.keeper.holdings())? {
+                    head.broadcast(&order);
+                    self.keeper.obey(order);
+                }
+                let lost = head.hear_watchers(now);
+                let sessions = self.workers.iter().filter(|(_, it)| lost.contains(&it.identity.id)).map(|(&it, _)| it);
+                sessions.collect::<Vec<_>>().into_iter().for_each(|session| self.close(session));
+            }
+            Role::Follower(uplink) => {
+                uplink.connect(|| self.keeper.holdings(), now)?;
+                while let Some(order) = uplink.next_order(now).transpose() {
+                    match order {
+                        Ok(Order::Refused(error)) => return Err(error),
+                        Ok(Order::End) => self.is_over = true,
+                        Ok(order) => {
+                            if let Order::Forget(session) = &order {
+                                self.workers.remove(session);
+                            }
+                            self.keeper.obey(order);
+                        }
+                        Err(_) => {
+                            self.workers.retain(|_, connection| !connection.is_welcome);
+                            self.keeper.suspend();
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn hear_workers(&mut self, now: Instant) {
+        let mut broken = Vec::new();
+        for (&session, connection) in &mut self.workers {
+            if !connection.is_welcome {
+                if let Some(welcome) = self.keeper.welcome() {
+                    connection.peer.link.send(&welcome);
+                    connection.is_welcome = true;
+                    if let Role::Leader(head) = &mut self.role {
+                        head.leader.join(session, connection.identity.clone(), now);
+                    }
+                } else if let Role::Leader(head) = &self.role
+                    && let Some(error) = head.failure()
+                {
+                    connection.peer.link.send(&Reply::Failed(error.clone()));
+                    broken.push(session);
+                }
+            }
+            let outcome = connection.receive(&mut self.keeper, now).and_then(|request| {
+                let Some((request, payload)) = request else { return Ok(()) };
+                serve(session, connection, request, payload, &mut self.keeper, &mut self.role, now)
+            });
+            if let Err(error) = outcome {
+                if error.kind() == io::ErrorKind::Other {
+                    os::warn(format_args!("a request of {} is refused: {error}", connection.identity.name));
+                }
+                broken.push(session);
+            }
+        }
+        broken.into_iter().for_each(|session| self.close(session));
+    }
+
+    /// Has the leader decide, and passes on its decisions.
+    fn lead(&mut self, now: Instant) {
+        let Role::Leader(head) = &mut self.role else { return };
+        head.leader.advance(now);
+        for output in head.leader.take_outputs() {
+            match output {
+                Output::Order(order) => {
+                    head.broadcast(&order);
+                    self.keeper.obey(order);
+                }
+                Output::Checkpoint(record) => {
+                    head.broadcast(&Order::Checkpoint);
+                    self.keeper.checkpoint(Some(record));
+                }
+                Output::Reply(session, reply) => {
+                    self.workers.entry(session).and_modify(|connection| connection.reply(&reply, &self.keeper));
+                }
+                Output::Event(event) => head.tell(event),
+            }
+        }
+        if head.end_broken_term() {
+            self.keeper.suspend();
+            std::mem::take(&mut self.workers).into_keys().for_each(|session| head.leader.leave(session));
+            // The workers have not gone, and nobody is left to take an order.
+            head.leader.take_outputs();
+        }
+        if !self.workers.is_empty() {
+            self.last_served = now;
+        } else if head.leader.is_over(now >= self.last_served + self.cluster.start_timeout) {
+            head.broadcast(&Order::End);
+            self.is_over = true;
+        }
+    }
+
+    fn answer(&mut self) {
+        while let Some((session, reply)) = self.keeper.next_reply() {
+            self.workers.entry(session).and_modify(|connection| connection.reply(&reply, &self.keeper));
+        }
+    }
+
+    fn close(&mut self, session: Session) {
+        self.workers.remove(&session);
+        if let Role::Leader(head) = &mut self.role {
+            head.leader.leave(session);
+        }
+    }
+}
+
+fn serve(
+    session: Session,
+    connection: &mut Connection,
+    request: Request,
+    payload: Payload,
+    keeper: &mut Keeper,
+    role: &mut Role,
+    now: Instant,
+) -> io::Result<()> {
+    let held = |role: &mut Role, offer, verdict| match role {
+        Role::Leader(head) => head.leader.held(session, Some(offer), verdict, now),
+        Role::Follower(uplink) => uplink.send(&Report::Held(session, verdict)),
+    };
+    match (request, role) {
+        (Request::Declare(model), role) => {
+            keeper.hold_model(session, model.clone(), payload);
+            held(role, Offer::Model(model), Ok(()));
+        }
+        (Request::Push(stamp, contents), role) => {
+            held(role, Offer::Push(stamp), keeper.hold_push(session, contents, payload));
+        }
+        (Request::Pull(least), _) => keeper.pull(session, least),
+        (Request::Lookup { table, .. }, _) => {
+            connection.reply_with_rows(keeper.table(table).map_err(io::Error::other)?, &payload.ids);
+        }
+        (Request::NextTask { batch_len, basis }, Role::Leader(head)) => head.leader.ask(session, batch_len, basis, now),
+        (Request::Report(metrics), Role::Leader(head)) => head.leader.report(session, metrics, now),
+        (Request::Finish, Role::Leader(head)) => head.leader.finish(session, now),
+        (_, Role::Follower(_)) => return Err(io::Error::other("only server 0 has tasks")),
+    }
+    Ok(())
+}
