@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -101,19 +100,21 @@ impl Job {
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
         fs::write(path("hosts"), "localhost:3").unwrap();
-        fs::write(path("discover"), "#!/bin/sh\ncat hosts\n").unwrap();
-        fs::set_permissions(path("discover"), fs::Permissions::from_mode(0o755)).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, path("journal"), 0o600.into()).unwrap();
         let writer = File::options().read(true).write(true).open(path("journal")).unwrap();
         rustix::pipe::fcntl_setpipe_size(&writer, 4096).unwrap();
         let (reader, (sender, journal)) = (BufReader::new(File::open(path("journal")).unwrap()), sync_channel(0));
         std::thread::spawn(move || reader.lines().try_for_each(|line| sender.send(Line::parse(&line.unwrap()))));
 
-        let flags = format!("run --min-np 1 --max-np {MAX_WORKERS} --host-discovery-script ./discover --cooldown 0 0");
+        let flags =
+            format!("run --min-np 1 --max-np {MAX_WORKERS} --cooldown 0 0 --interface lo --checkpoint-dir checkpoints");
         let arguments =
             format!("--epochs {epochs} --evaluate-every {EVALUATE_EVERY} --checkpoint-every 20 --journal journal");
         let mut launcher = Command::new(Path::new(program).with_file_name("sirtaki"));
-        launcher.args(flags.split(' ')).args(["--checkpoint-dir", "checkpoints", program]).args(arguments.split(' '));
+        launcher
+            .args(flags.split(' '))
+            .args(["--host-discovery-script", "cat hosts", program])
+            .args(arguments.split(' '));
         launcher.current_dir(&folder).env("SIRTAKI_PEER_TIMEOUT", format!("{PEER_TIMEOUT:?}")).stdin(Stdio::null());
         launcher.stdout(File::create(path("output")).unwrap()).stderr(File::create(path("log")).unwrap());
         let (launcher, random) = (launcher.spawn().unwrap(), StdRng::seed_from_u64(seed));
