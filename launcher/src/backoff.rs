@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Something that ran this long before it failed starts with a clean record.
-const TIME_TO_PROVE: Duration = Duration::from_secs(60);
+pub const TIME_TO_PROVE: Duration = Duration::from_secs(60);
 
 /// The record of one slot or host. A lone failure is retried at once. If more follow, the waits double from `min` up to
 /// `max`.

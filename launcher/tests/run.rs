@@ -2,6 +2,10 @@
 
 #[path = "run/elastic.rs"]
 mod elastic;
+#[path = "run/pods.rs"]
+mod pods;
+#[path = "run/servers.rs"]
+mod servers;
 mod support;
 
 use std::process::Child;

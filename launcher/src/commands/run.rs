@@ -12,11 +12,12 @@ use sirtaki::Config;
 use sirtaki::training::Limits;
 
 use super::hostfile::Wait;
+use super::server::JobOptions;
 use super::{count, duration, print};
 use crate::backoff::Backoff;
 use crate::hostfile::{self, Host};
 use crate::pods::{Address, Query, Selector};
-use crate::run::elastic::{self, Elasticity, Source};
+use crate::run::elastic::{self, Elasticity, Serving, Source};
 use crate::run::mpirun::Mpirun;
 use crate::run::shell::Shell;
 use crate::run::{MAX_LOCAL_RANKS, Plan, RESERVED_VARIABLES, Variables, parse_variable, supervisor};
@@ -28,7 +29,7 @@ const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("where").args(["hosts", "hostfile", "job", "selector", "part", "host_discovery_script"])))]
-#[command(group(clap::ArgGroup::new("elastic").multiple(true).args(["min_np", "max_np", "host_discovery_script"])))]
+#[command(group(clap::ArgGroup::new("elastic").multiple(true).args(["min_np", "max_np", "host_discovery_script", "servers"])))]
 pub struct Options {
     /// The number of ranks, or of an elastic job's first workers; also written -np [default: all slots of the hosts]
     #[arg(short, long, visible_alias = "num-proc", value_name = "N", value_parser = count)]
@@ -115,12 +116,18 @@ pub struct Options {
     #[arg(long, value_name = "TIME", value_parser = duration, requires = "elastic", help_heading = "Elastic jobs")]
     elastic_timeout: Option<Duration>,
     /// How often the workers may form a new generation [default: no limit]
-    #[arg(long, value_name = "N", requires = "elastic", help_heading = "Elastic jobs")]
+    #[arg(long, value_name = "N", requires = "elastic", conflicts_with = "servers", help_heading = "Elastic jobs")]
     reset_limit: Option<u64>,
     /// The shortest and longest wait before a slot that keeps failing is refilled [default: 1s 1min]
     #[arg(long, num_args = 2, value_names = ["MIN", "MAX"], value_parser = duration, action = clap::ArgAction::Set)]
     #[arg(requires = "elastic", help_heading = "Elastic jobs")]
     cooldown: Vec<Duration>,
+
+    /// Start this many parameter servers beside the workers
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Parameter servers")]
+    servers: Option<usize>,
+    #[command(flatten, next_help_heading = "Parameter servers")]
+    training: JobOptions,
 
     /// Start the ranks through mpirun
     #[arg(long, conflicts_with = "elastic", help_heading = "MPI")]
@@ -155,7 +162,9 @@ impl Options {
             "--namespace is for pods"
         );
         ensure!(self.via() == Via::Kubectl || self.container.is_none(), "--container is for `kubectl exec`");
-        if self.min_np.or(self.max_np).is_some() || self.host_discovery_script.is_some() {
+        if let Some(flag) = self.training.arguments().first().filter(|_| self.servers.is_none()) {
+            bail!("{} is for parameter servers; give --servers", flag.split('=').next().unwrap_or(flag));
+        } else if self.min_np.or(self.max_np).or(self.servers).is_some() || self.host_discovery_script.is_some() {
             return self.run_elastic(program, config);
         }
         let (hosts, near) = self.hosts()?;
@@ -176,7 +185,13 @@ impl Options {
     }
 
     fn run_elastic(&self, program: &Path, config: Config) -> Result<u8> {
-        let mut limits = Limits::new(self.min_np.or(self.np).unwrap_or(1), self.max_np.unwrap_or(usize::MAX));
+        // With servers the job is whole with any number of workers, and -np is that number as in a job of a fixed size.
+        let (np_as_min, np_as_max) = match self.servers {
+            None => (self.np, None),
+            Some(_) => (None, self.np.filter(|_| self.host_discovery_script.is_none())),
+        };
+        let mut limits =
+            Limits::new(self.min_np.or(np_as_min).unwrap_or(1), self.max_np.or(np_as_max).unwrap_or(usize::MAX));
         (limits.timeout, limits.resets) = (self.elastic_timeout.unwrap_or(limits.timeout), self.reset_limit);
         let (size, flag) = self.np.map_or((limits.min, "--min-np"), |np| (np, "-np"));
         ensure!(limits.min <= size, "--min-np is {}, which is more than the {size} of -np", limits.min);
@@ -187,6 +202,8 @@ impl Options {
             _ => Backoff::default(),
         };
 
+        let serving = self.servers.map(|count| Serving { count, flags: self.training.arguments() });
+        ensure!(self.servers <= Some(MAX_LOCAL_RANKS), "--servers is over the limit of {MAX_LOCAL_RANKS}");
         let source = self.source()?;
         let hosts = if source.is_some() { Vec::new() } else { self.hosts()?.0 };
         let slots: usize = hosts.iter().map(|host| host.slots).sum();
@@ -195,11 +212,16 @@ impl Options {
         input.iter_mut().try_for_each(|input| io::stdin().read_to_end(input).map(drop))?;
         let (plan, elasticity) =
             (self.plan(program, config, hosts, size)?, Elasticity { limits, cooldown, source, input });
-        if self.dry_run { print_all(&elastic::describe(&plan, &elasticity)) } else { elastic::run(&plan, elasticity) }
+        match serving {
+            _ if self.dry_run => print_all(&elastic::describe(&plan, &elasticity, serving.as_ref())),
+            Some(serving) => elastic::with_servers::run(&plan, elasticity, serving),
+            None => elastic::with_master::run(&plan, elasticity),
+        }
     }
 
     fn source(&self) -> Result<Option<Source>> {
-        if !self.is_for_pods() {
+        // Servers need pods that stay.
+        if !self.is_for_pods() || self.servers.is_some() {
             let slots = self.slots.unwrap_or(1);
             return Ok(self.host_discovery_script.clone().map(|script| Source::Script { script, slots }));
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
@@ -14,11 +14,12 @@ use anyhow::{Context, Result, bail};
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use sirtaki::{Config, Rendezvous};
+use tempfile::TempDir;
 
 use super::console::{Stream, relay};
 use super::group::{Ending, Group};
 use super::network;
-use super::protocol::{self, Failure, GREETING, Inbox, Input, Order, PULSES, Report, Start, VERSION};
+use super::protocol::{self, Failure, GREETING, Inbox, Input, Order, PULSES, Report, Seat, Start, VERSION};
 
 pub const AGENT_COMMAND: &str = "agent";
 
@@ -29,6 +30,8 @@ pub(super) struct Agent {
     program: PathBuf,
     report: Reporter,
     rendezvous: Option<Rendezvous>,
+    /// A parameter server's port and folder.
+    seat: Option<(OwnedFd, Option<TempDir>)>,
     input: Option<Sender<Vec<u8>>>,
     kept: Arc<Vec<u8>>,
     /// By their first rank.
@@ -45,7 +48,7 @@ struct Crew {
 impl Agent {
     pub fn new(program: &Path, report: Reporter) -> Self {
         let (program, kept, crews) = (program.to_owned(), Arc::default(), HashMap::new());
-        Self { program, report, rendezvous: None, input: None, kept, crews, relays: Vec::new() }
+        Self { program, report, rendezvous: None, seat: None, input: None, kept, crews, relays: Vec::new() }
     }
 
     /// Obeys until the orders end. Then it kills the ranks and all that they started, and reports their last output.
@@ -71,6 +74,15 @@ impl Agent {
                 let rendezvous = self.rendezvous.insert(Rendezvous::bind((ip, 0).into(), size)?);
                 let variables = rendezvous.variables(0).into_iter().map(|(name, value)| (name.to_owned(), value));
                 (self.report)(Report::Meeting(rendezvous.address(), variables.collect()));
+            }
+            Order::Seat { interface, needs_folder } => {
+                let (ip, (socket, port)) =
+                    (address_on(interface)?.or_else(network::own_address), network::reserve_port()?);
+                let made = needs_folder.then(|| TempDir::with_prefix("sirtaki-server-")).transpose();
+                let made = made.context("could not make a folder for a server's checkpoints; give --checkpoint-dir")?;
+                let folder = made.as_ref().map(|made| made.path().into());
+                self.seat = Some((socket, made));
+                (self.report)(Report::Seat(Seat { ip, port, folder }));
             }
             Order::Start(start) => self.start(&start)?,
             Order::Kill(rank) => _ = self.crews.remove(&rank),
@@ -103,9 +115,11 @@ impl Agent {
 
         let ((over, _running), group) = (io::pipe()?, Group::new(&self.program, Ending::Kill)?);
         let (over, crew) = (Arc::new(over), Crew { group, _running });
+        let own_program = start.is_subcommand.then_some(self.program.clone().into_os_string());
+        let words: Vec<_> = own_program.iter().chain(&start.command).collect();
         for &(rank, ref own) in &start.ranks {
-            let mut command = Command::new(&start.command[0]);
-            command.args(&start.command[1..]).envs(defaults.iter().cloned()).envs(&start.variables).envs(own);
+            let mut command = Command::new(words[0]);
+            command.args(&words[1..]).envs(defaults.iter().cloned()).envs(&start.variables).envs(own);
             command.stdout(Stdio::piped()).stderr(Stdio::piped()).stdin(match start.input {
                 Input::Inherited if rank == 0 => Stdio::inherit(),
                 Input::Sent if rank == 0 => Stdio::piped(),
@@ -119,7 +133,7 @@ impl Agent {
                 Ok(child) => self.watch(rank, child, start.input, &over)?,
                 Err(error) => {
                     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-                    let mut how = format!("could not start {:?}: {error}", start.command[0]);
+                    let mut how = format!("could not start {:?}: {error}", words[0]);
                     if let (Some(wanted), None) = (&start.folder, folder) {
                         how += &format!("; its host has no folder {wanted:?} to start in");
                     }

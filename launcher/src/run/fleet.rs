@@ -216,6 +216,14 @@ impl<'a, T: Send + 'static> Fleet<'a, T> {
         self.wind_down(code);
     }
 
+    /// Asks what still runs to exit, unless a signal has done so.
+    pub fn terminate(&mut self) {
+        if self.interruption.is_none() {
+            self.signal(Signal::TERM);
+            self.escalation = [(Instant::now() + self.time_to_leave, Signal::KILL)].into();
+        }
+    }
+
     pub fn wind_down(&mut self, code: u8) {
         if !self.is_ending() {
             let due = Instant::now() + TIME_TO_REPORT;

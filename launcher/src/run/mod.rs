@@ -116,6 +116,7 @@ impl Plan {
             local_size: ranks.len(),
             ranks,
             command: self.command.clone(),
+            is_subcommand: false,
             variables: self.variables.clone(),
             interface: self.config.interface.clone(),
             folder: std::env::current_dir().ok().filter(|_| is_over_ssh).map(Into::into),

@@ -1,10 +1,12 @@
 //! This host's names and addresses. Nothing here sends a packet.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4, UdpSocket};
+use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use if_addrs::Interface;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 static INTERFACES: LazyLock<Vec<Interface>> = LazyLock::new(|| if_addrs::get_if_addrs().unwrap_or_default());
 
@@ -30,6 +32,15 @@ pub fn own_address() -> Option<IpAddr> {
     let by_ssh = std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').nth(2)?.parse::<IpAddr>().ok());
     let usable = INTERFACES.iter().filter(|it| it.is_oper_up() && !it.is_loopback() && !it.is_link_local());
     by_ssh.filter(|ip| !ip.is_loopback()).or(usable.map(Interface::ip).min_by_key(IpAddr::is_ipv6))
+}
+
+/// A free TCP port. While the socket is open, the kernel gives the port only to a listener that asks for it by number.
+pub fn reserve_port() -> Result<(OwnedFd, u16)> {
+    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0))?;
+    net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    let port = SocketAddrV4::try_from(net::getsockname(&socket)?)?.port();
+    Ok((socket, port))
 }
 
 /// This host's address on the route to `peer`.

@@ -40,6 +40,11 @@ pub enum Order {
         is_one_host: bool,
         interface: Option<String>,
     },
+    /// Make a place for a parameter server, which lasts as long as the agent, and answer with `Seat`.
+    Seat {
+        interface: Option<String>,
+        needs_folder: bool,
+    },
     /// Start ranks in a process group of their own.
     Start(Box<Start>),
     /// Kill the process group that was started with this rank first.
@@ -63,6 +68,8 @@ pub struct Start {
     /// How many share the host's processors.
     pub local_size: usize,
     pub command: Vec<OsString>,
+    /// Whether `command` is one of the agent's own program.
+    pub is_subcommand: bool,
     pub variables: Variables,
     pub interface: Option<String>,
     /// Where to run, if the host has it.
@@ -87,6 +94,7 @@ pub enum Report {
     Ready(Option<IpAddr>),
     /// Where the rendezvous listens, and the variables that lead a rank there.
     Meeting(SocketAddr, Vec<(String, String)>),
+    Seat(Seat),
     Output(usize, Stream, Vec<u8>),
     WantsInput,
     /// The answer to `SIGTSTP`.
@@ -95,6 +103,16 @@ pub enum Report {
     /// An order could not be carried out.
     Error(String),
     Pulse,
+}
+
+/// What stays the same when a parameter server is started again.
+#[derive(Serialize, Deserialize)]
+pub struct Seat {
+    /// Where other hosts reach it.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+    /// A temporary one for its checkpoints.
+    pub folder: Option<OsString>,
 }
 
 /// How a process failed.

@@ -12,7 +12,10 @@ use super::group::{ENDING, PASSING};
 /// How long ranks get to exit after a signal that asks them to.
 pub const TIME_TO_EXIT: Duration = Duration::from_secs(10);
 
-/// After that, how long the launcher gets, whose output may have no reader.
+/// After `SIGTERM`, how long an elastic job's workers and servers get to reach a commit and write a checkpoint.
+pub const TIME_TO_LEAVE: Duration = Duration::from_secs(300);
+
+/// After either, how long the launcher gets, whose output may have no reader.
 const TIME_TO_FINISH: Duration = Duration::from_secs(3);
 
 /// How long ranks get after one of the signals that end a job. `SIGTERM` has a time of its own.

@@ -116,7 +116,7 @@ impl Supervisor<'_> {
                 }
             }
             Report::Error(problem) => bail!("on {}: {problem}", self.hosts[host].name),
-            Report::Output(..) | Report::Suspended | Report::Pulse => {}
+            Report::Output(..) | Report::Seat(_) | Report::Suspended | Report::Pulse => {}
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ mod support;
 
 use std::process::{Child, Command};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use support::*;
 use tempfile::TempDir;
 
@@ -62,14 +62,23 @@ impl Hosts {
         launcher
     }
 
+    /// What runs on the hosts, as this process knows it.
+    fn pids(&self) -> impl Iterator<Item = String> {
+        let own = std::fs::read_link(format!("/proc/{}/ns/pid_for_children", self.init.id())).unwrap();
+        let all = std::fs::read_dir("/proc").unwrap().flatten().flat_map(|entry| entry.file_name().into_string());
+        all.filter(move |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|it| it == own))
+    }
+
+    fn pids_with(&self, argument: &str) -> Vec<Pid> {
+        let has =
+            |pid: &_| std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains(argument));
+        self.pids().filter(has).filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+
     /// The name and state of what runs on the hosts, other than sshd.
     fn processes(&self) -> Vec<(String, char)> {
-        let own = std::fs::read_link(format!("/proc/{}/ns/pid_for_children", self.init.id())).unwrap();
-        let inside = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
-            (std::fs::read_link(entry.path().join("ns/pid")).ok()? == own).then_some(())?;
-            let name = std::fs::read_to_string(entry.path().join("comm")).ok()?;
-            Some((name.trim().to_owned(), state(entry.file_name().to_str()?)))
-        });
+        let name = |pid: &str| Some(std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.trim().to_owned());
+        let inside = self.pids().filter_map(|pid| Some((name(&pid)?, state(&pid))));
         inside.filter(|(name, state)| !name.starts_with("sshd") && name != "bash" && *state != 'Z').collect()
     }
 
@@ -212,6 +221,19 @@ mod over_ssh {
         hosts.enter("ip", "link set to-a1 master bridge1").run().success();
         assert_eq!((job.generation(3)[0], job.host(survivor).as_str()), (survivor, "b"));
         job.finishes(3);
+        hosts.wait_until_empty();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn servers_and_workers_find_each_other_on_every_host() {
+        let (folder, hosts) = (elastic::Folder::for_workers_that(servers::train), Hosts::new());
+        let mut job = folder.start(&mut hosts.launcher("-H localhost,10.77.1.2,10.77.2.3 --servers 3"));
+        servers::halfway(&job, 0..3);
+        let [pid] = hosts.pids_with("--index=1")[..] else { panic!("not one server 1") };
+        kill_process(pid, Signal::TERM).unwrap();
+        job.says("server 1 (10.77.1.2) has stopped; it starts again at once");
+        servers::finishes(&folder, &mut job, 3, 1);
         hosts.wait_until_empty();
     }
 

@@ -2,6 +2,7 @@
 #![allow(dead_code)] // Each test program uses a part.
 
 pub mod elastic;
+pub mod servers;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};

@@ -131,6 +131,25 @@ def test_run_returns_the_results_by_rank(controller, capsys):
         horovod.run(lambda: 1 / 0, num_proc=2, **{controller: True})
 
 
+def test_elastic_flags_reach_the_launcher():
+    script = ["--host-discovery-script", "echo localhost", "--slots-per-host", 3, "--network-interface", "lo"]
+    flags = "-np 2 --min-np 1 --max-np 2 --reset-limit 0 --blacklist-cooldown-range 2 9 --verbose"
+    show = "echo $HOROVOD_ELASTIC $HOROVOD_HOSTNAME $HOROVOD_LOCAL_RANK"
+    done = run("horovodrun", *script, *flags.split(), "sh", "-c", show, HOROVOD_ELASTIC_TIMEOUT="77")
+    assert sorted(done.stdout.splitlines()) == ["[0]<stdout>:1 localhost 0", "[1]<stdout>:1 localhost 1"], done
+    assert done.returncode == 0 and "--slots=3 --elastic-timeout=77 --reset-limit=0 --cooldown 2 9" in done.stderr
+
+
+def test_an_elastic_run_returns_the_results_of_the_last_generation():
+    def work(size):
+        sirtaki.init()
+        return sirtaki.rank(), sirtaki.allreduce(1, op=sirtaki.Sum), bytes(size)
+
+    assert horovod.run(work, (300_000,), num_proc=2, min_num_proc=2) == [(rank, 2, bytes(300_000)) for rank in range(2)]
+    with pytest.raises(RuntimeError, match="failed"):
+        horovod.run(lambda: 1 / 0, num_proc=1, min_num_proc=1)
+
+
 def test_a_dead_rank_is_another_error_than_a_mismatch():
     program = """
 import os, sirtaki

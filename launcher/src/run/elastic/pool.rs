@@ -109,6 +109,11 @@ impl Pool {
         self.workers.iter().filter(|(_, it)| it.is_running).map(|(&number, it)| (number, it.host.as_str()))
     }
 
+    /// The workers that hold a slot and have not been dismissed or counted out.
+    pub fn members(&self) -> usize {
+        self.workers.values().filter(|worker| worker.standing == Standing::Member).count()
+    }
+
     pub fn host_of(&self, worker: usize) -> Option<&str> {
         self.workers.get(&worker).map(|worker| worker.host.as_str())
     }
@@ -194,7 +199,7 @@ impl Pool {
     }
 
     fn grow(&mut self, now: Instant, actions: &mut Vec<Action>) {
-        let mut room = self.max - self.workers.values().filter(|worker| worker.standing == Standing::Member).count();
+        let mut room = self.max - self.members();
         // The first workers start together, unless a host that they wait for has failed.
         if self.slots(|host| host.link == Link::Up || host.has_failed) >= self.awaited {
             self.awaited = 0;

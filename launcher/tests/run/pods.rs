@@ -1,0 +1,61 @@
+//! An elastic job on the pods of a mock API server, whose `kubectl exec` runs things on this host.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::support::elastic::Folder;
+use crate::support::*;
+
+fn pod(index: usize, is_ready: bool) -> Value {
+    let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
+    json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"name": format!("train-worker-{index}"), "namespace": "default"},
+        "status": {"phase": "Running", "podIP": "127.0.0.1", "conditions": [ready]},
+    })
+}
+
+/// Takes the next request, and starts an answer that lasts until it is dropped.
+fn answer(server: &TcpListener, status: &str) -> TcpStream {
+    let mut caller = None;
+    eventually("the launcher has called", || server.accept().map(|(stream, _)| caller = Some(stream)).is_ok());
+    let mut stream = caller.unwrap();
+    BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+    write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\n\r\n").unwrap();
+    stream
+}
+
+#[test]
+fn an_elastic_job_follows_its_pods_through_a_failure_of_the_api_server() {
+    let (folder, server) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    server.set_nonblocking(true).unwrap();
+    let config = json!({
+        "current-context": "mock",
+        "contexts": [{"name": "mock", "context": {"cluster": "mock"}}],
+        "clusters": [{"name": "mock", "cluster": {"server": format!("http://{}", server.local_addr().unwrap())}}],
+    });
+    folder.write("config", &config.to_string());
+    folder.write("kubectl", "#!/bin/sh\nuntil [ \"$1\" = -- ]; do shift; done\nshift\nexec \"$@\"\n");
+    std::fs::set_permissions(folder.path("kubectl"), PermissionsExt::from_mode(0o755)).unwrap();
+    let mut launcher = sirtaki("run --job train --min-np 1 --interface lo", &[]);
+    launcher.env("KUBECONFIG", folder.path("config")).env("PATH", format!("{}:/bin", folder.path("").display()));
+    let mut job = folder.start(&mut launcher);
+    let list =
+        |pods: &[Value]| write!(answer(&server, "200 OK"), "{}", json!({"metadata": {}, "items": pods})).unwrap();
+
+    list(&[pod(0, true), pod(1, false)]);
+    let mut watch = answer(&server, "200 OK");
+    assert_eq!(job.generation(1), [0]);
+    writeln!(watch, "{}", json!({"type": "MODIFIED", "object": pod(1, true)})).unwrap();
+    assert_eq!(job.generation(2), [0, 1]);
+
+    drop(watch);
+    answer(&server, "403 Forbidden");
+    job.says("; the hosts stay as they are");
+    list(&[pod(1, true)]);
+    assert_eq!(job.generation(1), [1]);
+    job.finishes(1);
+}
