@@ -54,6 +54,8 @@ pub struct Config {
     pub fusion_bytes: usize,
     /// The unit in which data moves. All of the library's buffers are multiples of it. `SIRTAKI_SEGMENT_BYTES`
     pub segment_bytes: usize,
+    /// Where rank 0 writes a trace of all ranks. `SIRTAKI_TIMELINE`
+    pub timeline: Option<PathBuf>,
     /// How long to wait for all ranks to start. `SIRTAKI_START_TIMEOUT`
     pub start_timeout: Duration,
     /// How long a rank may stay silent before it counts as lost. `SIRTAKI_PEER_TIMEOUT`
@@ -86,6 +88,7 @@ impl Default for Config {
             deterministic: false,
             fusion_bytes: 128 << 20,
             segment_bytes: 256 << 10,
+            timeline: None,
             start_timeout: Duration::from_secs(300),
             peer_timeout: Duration::from_secs(30),
             stall_timeout: Duration::from_secs(10),
@@ -122,6 +125,7 @@ impl Config {
             deterministic: vars.parse("SIRTAKI_DETERMINISTIC", flag)?.unwrap_or_default(),
             fusion_bytes: vars.parse("SIRTAKI_FUSION_BYTES", bytes)?.unwrap_or(default.fusion_bytes),
             segment_bytes: vars.parse("SIRTAKI_SEGMENT_BYTES", bytes)?.unwrap_or(default.segment_bytes),
+            timeline: vars.text("SIRTAKI_TIMELINE").map(PathBuf::from),
             start_timeout: vars.parse("SIRTAKI_START_TIMEOUT", duration)?.unwrap_or(default.start_timeout),
             peer_timeout: vars.parse("SIRTAKI_PEER_TIMEOUT", duration)?.unwrap_or(default.peer_timeout),
             stall_timeout: vars.parse("SIRTAKI_STALL_TIMEOUT", duration)?.unwrap_or(default.stall_timeout),

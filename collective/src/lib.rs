@@ -43,6 +43,7 @@ mod membership;
 mod os;
 mod rank;
 mod tensor;
+mod timeline;
 pub mod training;
 mod transport;
 

@@ -12,7 +12,7 @@ use crate::error::to_sirtaki_error;
 use crate::state::{load, save};
 use crate::variables::by_name;
 
-/// AdamW as a [`State`], which is its moments and step counts. Its settings are the program's, and are not saved.
+/// AdamW as a [`State`], which is its moments, step counts and learning rate. Its other settings are the program's.
 ///
 /// Clones share everything, as those of a [`VarMap`] do. So one can be in the state, and another in each generation's
 /// [`DistributedOptimizer`](crate::DistributedOptimizer).
@@ -54,6 +54,12 @@ impl AdamW {
     /// Optimizes all floating-point variables of `variables`.
     pub fn of(variables: &VarMap, settings: ParamsAdamW) -> Result<Self> {
         Self::new(variables.all_vars(), (settings, variables.clone()))
+    }
+
+    /// Puts `prefix` before the saved names, as [`Weights::with_prefix`](crate::Weights::with_prefix) does.
+    pub fn with_prefix(self, prefix: &str) -> Self {
+        self.lock().moments.iter_mut().for_each(|moments| moments.name.insert_str(0, prefix));
+        self
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
@@ -98,8 +104,9 @@ impl Optimizer for AdamW {
 
 impl State for AdamW {
     fn save(&self, into: &mut Snapshot) -> sirtaki::Result<()> {
-        for moments in &self.lock().moments {
-            into.set(moments.key("steps"), &moments.steps)?;
+        let Shared { settings, moments } = &*self.lock();
+        for moments in moments {
+            into.set(moments.key("steps_and_rate"), &(moments.steps, settings.lr))?;
             save(into, moments.key("first"), &moments.first)?;
             save(into, moments.key("second"), &moments.second)?;
         }
@@ -107,10 +114,11 @@ impl State for AdamW {
     }
 
     fn load(&mut self, from: &Snapshot) -> sirtaki::Result<()> {
-        for moments in &mut self.lock().moments {
+        let Shared { settings, moments } = &mut *self.lock();
+        for moments in moments {
             let load = |part| load(from, &moments.key(part), &moments.variable).map_err(to_sirtaki_error);
-            (moments.steps, moments.first, moments.second) =
-                (from.get(&moments.key("steps"))?, load("first")?, load("second")?);
+            (moments.first, moments.second) = (load("first")?, load("second")?);
+            (moments.steps, settings.lr) = from.get(&moments.key("steps_and_rate"))?;
         }
         Ok(())
     }

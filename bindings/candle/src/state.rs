@@ -1,7 +1,8 @@
 //! A model's variables as the state of an elastic job.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, Var};
 use candle_nn::VarMap;
+use sirtaki::ErrorKind;
 use sirtaki::training::{Snapshot, State};
 
 use crate::buffer::{from_host, to_host};
@@ -12,23 +13,40 @@ use crate::variables::by_name;
 ///
 /// They are saved under their own names, so [`VarMap::load`] can read a checkpoint's `tensors.safetensors`.
 #[derive(Clone)]
-pub struct Weights(VarMap);
+pub struct Weights {
+    variables: VarMap,
+    count: usize,
+    prefix: String,
+}
 
 impl Weights {
-    /// It shares the variables, those that are made later too.
+    /// It shares the variables, all of which must have been made: a newcomer could not take in one that it lacks.
     pub fn new(variables: &VarMap) -> Self {
-        Self(variables.clone())
+        Self { variables: variables.clone(), count: variables.all_vars().len(), prefix: String::new() }
+    }
+
+    /// Puts `prefix` before the saved names, for a state with two models whose variables have the same names.
+    pub fn with_prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    fn named(&self) -> sirtaki::Result<impl Iterator<Item = (String, Var)>> {
+        let all = by_name(&self.variables);
+        if all.len() != self.count {
+            let problem = format!("the VarMap had {} variables at `Weights::new`, and has {}", self.count, all.len());
+            return Err(sirtaki::Error::new(ErrorKind::Misuse, problem));
+        }
+        Ok(all.into_iter().map(|(name, variable)| (format!("{}{name}", self.prefix), variable)))
     }
 }
 
 impl State for Weights {
     fn save(&self, into: &mut Snapshot) -> sirtaki::Result<()> {
-        by_name(&self.0).into_iter().try_for_each(|(name, variable)| save(into, name, &variable))
+        self.named()?.try_for_each(|(name, variable)| save(into, name, &variable))
     }
 
     fn load(&mut self, from: &Snapshot) -> sirtaki::Result<()> {
-        let set = |(name, variable): (String, candle_core::Var)| variable.set(&load(from, &name, &variable)?);
-        by_name(&self.0).into_iter().try_for_each(set).map_err(to_sirtaki_error)
+        self.named()?.try_for_each(|(name, it)| it.set(&load(from, &name, &it)?)).map_err(to_sirtaki_error)
     }
 }
 

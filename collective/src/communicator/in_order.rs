@@ -9,7 +9,7 @@ use super::signature::{self, Kind, Signature};
 use crate::algorithm::{Group, consecutive};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::membership::{Job, Topology};
+use crate::membership::{Entry, Job, Topology};
 use crate::rank::{Rank, RankSet};
 use crate::tensor::{Buffer, Layout, Ready, Received, Reduction, Tensor, View};
 
@@ -151,6 +151,9 @@ impl Communicator {
         layout: Option<&Layout>,
         run: impl FnOnce(&mut Executor, &Group) -> Result<T>,
     ) -> Result<T> {
+        let job = self.executor.job();
+        job.history.push(Entry::Called(kind.name(), layout.map(Layout::len)));
+        let _timeline = job.timeline.attach();
         let _span = tracing::trace_span!("call", operation = kind.name()).entered();
         if let Some(layout) = layout {
             self.accept(kind, layout).map_err(|error| self.refuse(kind.name(), error))?;

@@ -20,7 +20,7 @@ use super::message::{Key, Request};
 use super::operation::{Contents, Operation};
 use crate::communicator::Executor;
 use crate::error::{Error, Result};
-use crate::membership::{Job, Nudge};
+use crate::membership::{Entry, Job, Nudge};
 use crate::os;
 use crate::os::exit::{Finish, finish_at_exit};
 
@@ -98,7 +98,10 @@ impl Driver {
 
     pub fn submit(&self, request: Request, contents: Contents) -> Result<Arc<Operation>> {
         self.job().check().map_err(|error| error.during(&request))?;
-        let span = tracing::debug_span!("negotiate", operation = %request);
+        let span = {
+            let _timeline = self.job().timeline.attach();
+            tracing::debug_span!("negotiate", operation = %request)
+        };
         let operation = Arc::new(Operation::new(request, contents));
         // Dropping a buffer runs the caller's code, so it happens outside the lock and before anything is queued.
         let finished = self.shared.state.lock().sweep();
@@ -116,6 +119,7 @@ impl Driver {
         state.queue.push((operation.clone(), span));
         let must_wake = take(&mut state.background_rests);
         drop(state);
+        self.job().history.push(Entry::Submitted(operation.request.clone()));
         if must_wake {
             self.shared.for_background.notify_one();
         }
@@ -128,6 +132,7 @@ impl Driver {
         if operation.is_done() {
             return;
         }
+        let _timeline = self.job().timeline.attach();
         let (shared, _span) = (&self.shared, tracing::debug_span!("wait", operation = %operation.request).entered());
         shared.waiters.fetch_add(1, Relaxed);
         let mut state = shared.state.lock();

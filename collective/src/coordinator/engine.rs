@@ -225,6 +225,7 @@ impl Engine {
     }
 
     fn plan(&mut self, tasks: Vec<Task<Submission>>) {
+        let _timeline = self.control.job.timeline.attach();
         let _span = debug_span!("fuse", operations = tasks.len()).entered();
         let (deterministic, fusion_bytes) =
             (self.control.job.config.deterministic, self.control.job.config.fusion_bytes);
@@ -264,7 +265,12 @@ impl Engine {
             if deadline.is_some_and(|it| !self.executor.can_pause(&group, kind, spec(&batch[0]), bytes(), it)) {
                 return Ok(Step::Declined);
             }
-            let _span = debug_span!("transfer", first = %request, tensors = batch.len()).entered();
+            let _timeline = self.control.job.timeline.attach();
+            let span = debug_span!("batch", tensors = batch.len()).entered();
+            let tasks = batch.chunk_by(|a, b| a.0 == b.0).map(|items| &self.run.tasks[items[0].0].0);
+            let tasks = tasks.filter_map(|task| Some(&task.own.as_ref()?.request));
+            let _spans: Vec<_> =
+                tasks.take_while(|_| !span.is_disabled()).map(|it| debug_span!("transfer", operation = %it)).collect();
             self.executor.mover.channel.bookmark.open(deadline);
             match transfer(&mut self.executor, &group, &self.run.tasks, batch) {
                 Err(_) if self.executor.mover.channel.bookmark.is_paused() => return Ok(Step::Moved),

@@ -53,21 +53,29 @@ impl Request {
 
 impl Label {
     /// `allreduce "fc1.weight"`
-    pub fn describe(&self, kind: &str) -> String {
-        match self {
-            Self::Named(name) => format!("{kind} {name:?}"),
-            Self::Unnamed { .. } => format!("unnamed {kind}"),
-            Self::Numbered(number) => format!("unnamed {kind} #{number}"),
-            Self::Barrier => "barrier".into(),
-            Self::Join => "join".into(),
-            Self::Subset => "subset".into(),
+    pub fn describe<'a>(&'a self, kind: &'a str) -> impl fmt::Display + 'a {
+        Described(self, kind)
+    }
+}
+
+struct Described<'a>(&'a Label, &'a str);
+
+impl fmt::Display for Described<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self(Label::Named(name), kind) => write!(f, "{kind} {name:?}"),
+            Self(Label::Unnamed { .. }, kind) => write!(f, "unnamed {kind}"),
+            Self(Label::Numbered(number), kind) => write!(f, "unnamed {kind} #{number}"),
+            Self(Label::Barrier, _) => f.write_str("barrier"),
+            Self(Label::Join, _) => f.write_str("join"),
+            Self(Label::Subset, _) => f.write_str("subset"),
         }
     }
 }
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.key.label.describe(self.signature.kind.name()))
+        self.key.label.describe(self.signature.kind.name()).fmt(f)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The whole job, as a program that uses the coordinator sees it.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::driver::Driver;
@@ -94,6 +95,20 @@ impl World {
     /// Whether data between hosts goes through MPI. That takes the `mpi` feature, mpirun, and more than one rank.
     pub fn uses_mpi(&self) -> bool {
         self.all.handle.job().uses_mpi()
+    }
+
+    /// Starts a [timeline](Config::timeline) while the job runs. Every rank calls this, and rank 0 writes to its `path`.
+    pub fn start_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.all.handle.job().start_timeline(path.as_ref())
+    }
+
+    /// Ends the timeline, if there is one, as the end of the job does. Every rank calls this. On rank 0 it returns once
+    /// the file has all ranks' spans, or after 2 s.
+    pub fn stop_timeline(&self) {
+        let job = self.all.handle.job();
+        if !job.is_inherited() {
+            job.timeline.stop();
+        }
     }
 
     /// The set of all ranks.

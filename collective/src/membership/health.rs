@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::history::Column;
 use super::{Position, Roster};
 use crate::error::{Error, ErrorKind};
 use crate::rank::{Rank, RankSet};
@@ -26,6 +27,8 @@ type Stuck = BTreeMap<String, RankSet>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Message {
     Heartbeat(Option<Stuck>),
+    /// Goes with a heartbeat, if it has changed. It is for the monitor.
+    History(Column),
     Failed(Error),
     /// Up the tree.
     Leaving(Vec<Goodbye>),
@@ -127,6 +130,7 @@ impl Health {
         neighbour.heard = now;
         match message {
             Message::Heartbeat(stuck) => neighbour.stuck = stuck,
+            Message::History(_) => {}
             Message::Failed(error) => self.fail(error),
             Message::Leaving(goodbyes) => self.pass_up(goodbyes, now),
             Message::Left(goodbyes) => self.install(goodbyes, now),

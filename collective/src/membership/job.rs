@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use super::activity::{Activity, Blocked};
 use super::elastic::Link;
 use super::health::{Goodbye, lost};
+use super::history::History;
 use super::launch::Launch;
 use super::meeting::{Admission, Interrupt, Route, listen_at, meet};
 use super::monitor::Monitor;
@@ -22,6 +24,7 @@ use crate::os::exit::{Finish, finish_at_exit};
 use crate::os::fork::Origin;
 use crate::os::{self, Event, readable};
 use crate::rank::Rank;
+use crate::timeline::{Station, Timeline};
 use crate::transport::handshake::Pass;
 use crate::transport::socket::Socket;
 use crate::transport::tcp::Arrivals;
@@ -45,6 +48,8 @@ pub(crate) enum ChannelId {
 pub(super) enum Purpose {
     Health { view: u32 },
     Channel { id: ChannelId, from: Rank },
+    Timeline,
+    Inquest,
 }
 
 impl Purpose {
@@ -52,6 +57,8 @@ impl Purpose {
         match self {
             Self::Health { view } => u64::from(view),
             Self::Channel { id, from } => (id as u64 + 1) << 32 | u64::from(from.0),
+            Self::Timeline => 3 << 32,
+            Self::Inquest => 4 << 32,
         }
     }
 
@@ -59,7 +66,9 @@ impl Purpose {
         match (purpose >> 32, purpose as u32) {
             (0, view) => Self::Health { view },
             (1, from) => Self::Channel { id: ChannelId::Data, from: Rank(from) },
-            (_, from) => Self::Channel { id: ChannelId::Negotiation, from: Rank(from) },
+            (2, from) => Self::Channel { id: ChannelId::Negotiation, from: Rank(from) },
+            (3, _) => Self::Timeline,
+            _ => Self::Inquest,
         }
     }
 }
@@ -77,9 +86,14 @@ pub(crate) struct State {
     pub calls: AtomicU64,
     /// The GPU that this rank uses, once it has used one.
     pub device: OnceLock<usize>,
+    pub history: History,
+    pub timeline: Timeline,
+    /// The latest stall of a `World`, until the monitor has taken it.
+    pub(super) stall: Mutex<Option<Error>>,
     /// That of the thread that made the job.
     pub(super) activity: Arc<Activity>,
     subsets: Mutex<Vec<Weak<State>>>,
+    parent: OnceLock<Weak<State>>,
     origin: Origin,
     token: Token,
     pub(super) pass: Pass,
@@ -124,8 +138,10 @@ impl State {
         let first = self.failure.get_or_init(|| error).clone();
         self.alarm.set();
         self.wake_monitor.set();
-        // A subset cannot tell a deadlock from a wait for outsiders, so it learns of one from the whole job.
-        if first.kind() == ErrorKind::Stalled {
+        self.note(&first);
+        // A subset cannot tell a deadlock from a wait for outsiders, so it learns of one from the whole job. In an elastic
+        // job it also ends with its generation.
+        if first.kind() == ErrorKind::Stalled || self.config.master.is_some() {
             self.subsets.lock().iter().filter_map(Weak::upgrade).for_each(|subset| _ = subset.fail(first.clone()));
         }
         first
@@ -143,12 +159,32 @@ impl State {
         self.fail(if error.kind() == ErrorKind::System { error.blaming(member.origin) } else { error })
     }
 
-    /// Takes note of an error that has ended one operation, and not the job.
+    /// Takes note of an error, which may have ended only one operation.
     pub fn note(&self, error: &Error) {
-        self.has_missed_peer.fetch_or(error.kind() == ErrorKind::PeerLeft, Relaxed);
+        self.has_missed_peer.fetch_or(matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::PeerLost), Relaxed);
+        if error.kind() == ErrorKind::Stalled {
+            *self.stall.lock() = Some(error.clone());
+            self.wake_monitor.set();
+        }
+        self.parent.get().and_then(Weak::upgrade).inspect(|parent| parent.note(error));
     }
 
-    /// Whether an operation has failed because a rank had left.
+    pub fn start_timeline(&self, path: &Path) -> Result<()> {
+        self.check()?;
+        let (own, first) = (self.roster.member(self.rank), self.roster.member(Rank(0)));
+        let station = Station {
+            rank: self.rank,
+            size: self.roster.size(),
+            title: own.describe(),
+            address: first.address,
+            pass: self.pass.clone(),
+            purpose: Purpose::Timeline.encode(),
+            shares_clock: own.machine == first.machine,
+        };
+        self.timeline.start(path, station)
+    }
+
+    /// Whether an operation has failed for want of a rank, in a subset too.
     pub(super) fn has_missed_peer(&self) -> bool {
         self.has_missed_peer.load(Relaxed)
     }
@@ -267,6 +303,7 @@ impl Job {
         let roster = Roster::new(ids[0], self.roster.generation, members);
         let admission = Admission { roster, token: self.token.clone(), listener };
         let subset = Self::start(admission, Rank::new(index), self.config.clone(), self.mpi.as_ref().cloned(), false)?;
+        _ = subset.parent.set(Arc::downgrade(&self.state));
         let mut subsets = self.subsets.lock();
         subsets.retain(|subset| subset.strong_count() > 0);
         subsets.push(Arc::downgrade(&subset.state));
@@ -296,8 +333,12 @@ impl Job {
             is_whole,
             calls: AtomicU64::new(0),
             device: OnceLock::new(),
+            history: History::default(),
+            timeline: Timeline::new()?,
+            stall: Mutex::default(),
             activity: Activity::of_this_thread(),
             subsets: Mutex::default(),
+            parent: OnceLock::new(),
             origin: Origin::here(),
             token,
             arrivals: [Arc::new(Arrivals::new()?), Arc::new(Arrivals::new()?)],
@@ -323,6 +364,13 @@ impl Job {
         // The monitor sends nothing. It hangs up when its links are open, or the peer timeout has failed the job.
         _ = started.recv();
         job.check()?;
+        if let Some(path) = job.config.timeline.as_ref().filter(|_| is_whole) {
+            // A process's later handles, and an elastic job's later generations, each get a file.
+            let extension = format!("{}.{}", job.roster.generation, path.extension().unwrap_or_default().display());
+            let numbered = path.with_extension(extension.trim_end_matches('.'));
+            let path = if job.roster.generation == 0 { path } else { &numbered };
+            job.start_timeline(path).map_err(|error| job.fail_here(error))?;
+        }
         Ok(job)
     }
 }
@@ -336,6 +384,7 @@ impl Finish for Job {
         if std::thread::panicking() {
             self.fail_by_panic();
         }
+        self.timeline.stop();
         self.goodbye.get_or_init(|| self.calls.load(Relaxed));
         self.wake_monitor.set();
         _ = self.monitor.lock().take().map(JoinHandle::join);

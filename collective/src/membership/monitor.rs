@@ -10,6 +10,7 @@ use rustix::event::PollFd;
 
 use super::Position;
 use super::health::{Action, Health, Message};
+use super::inquest::Inquest;
 use super::job::{Purpose, State};
 use crate::os::{self, readable};
 use crate::rank::Rank;
@@ -32,6 +33,8 @@ struct Link {
     peer: Rank,
     connection: Connection,
     unsent: VecDeque<Message>,
+    /// How many operations the history had when the peer last got it.
+    told: u64,
 }
 
 impl Link {
@@ -87,6 +90,9 @@ pub(super) struct Monitor {
     closing: Vec<(Link, Instant)>,
     /// Dropped once the first view's links are open.
     starting: Option<Sender<()>>,
+    inquest: Inquest,
+    /// Before this, a stall is the one that has been shown already.
+    next_stall: Instant,
     has_ended: bool,
     has_warned: bool,
 }
@@ -105,6 +111,8 @@ impl Monitor {
             early,
             closing,
             starting: Some(starting),
+            inquest: Inquest::default(),
+            next_stall: Instant::now(),
             has_ended: false,
             has_warned: false,
         }
@@ -127,16 +135,22 @@ impl Monitor {
 
             let now = Instant::now();
             self.closing.retain_mut(|(link, deadline)| link.wind_down() && now < *deadline);
-            if self.has_ended && self.closing.is_empty() {
+            if let Some(stall) = self.state.stall.lock().take().filter(|_| now >= self.next_stall) {
+                self.next_stall = now + self.state.config.stall_timeout / 2;
+                self.inquest.open(&self.state, &stall);
+            }
+            self.inquest.advance(&self.state);
+            if self.has_ended && self.closing.is_empty() && self.inquest.deadline().is_none() {
                 return;
             }
             self.starting.take_if(|_| self.links.iter().all(|link| matches!(link.connection, Connection::Open(_))));
 
             let links = self.links.iter().chain(self.closing.iter().map(|(link, _)| link));
             let mut wakers: Vec<_> = self.gate.wakers().chain(links.filter_map(Link::waker)).collect();
-            wakers.push(readable(&self.state.wake_monitor));
+            wakers.extend(self.inquest.wakers().chain([readable(&self.state.wake_monitor)]));
             let tick = (!self.has_ended).then(|| self.health.next_tick());
-            let next = self.closing.iter().map(|(_, deadline)| *deadline).chain(tick).min();
+            let next =
+                self.closing.iter().map(|(_, deadline)| *deadline).chain(tick).chain(self.inquest.deadline()).min();
             os::poll(&mut wakers, next.map(|next| next.saturating_duration_since(now)));
         }
     }
@@ -146,6 +160,8 @@ impl Monitor {
             match Purpose::decode(purpose) {
                 Purpose::Health { view } => self.early.push((view, socket)),
                 Purpose::Channel { id, from } => self.state.arrivals[id as usize].deliver(from, socket),
+                Purpose::Timeline => self.state.timeline.deliver(socket),
+                Purpose::Inquest => self.inquest.admit(socket),
             }
         }
         if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
@@ -166,6 +182,7 @@ impl Monitor {
                 link.connection = Connection::Open(Framed::new(self.early.swap_remove(call).1));
             }
             match self.links.iter_mut().find_map(|link| Some((link.peer, link.advance().transpose()?))) {
+                Some((peer, Ok(Message::History(column)))) => self.inquest.hear(peer, column),
                 Some((peer, Ok(message))) => self.health.receive(peer, message, Instant::now()),
                 Some((peer, Err(cause))) => self.health.lose(peer, &format!("was lost: {cause}")),
                 None => return,
@@ -176,10 +193,12 @@ impl Monitor {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Send(to, message) => {
-                self.links
-                    .iter_mut()
-                    .filter(|link| link.peer == to)
-                    .for_each(|link| link.unsent.push_back(message.clone()));
+                let Some(link) = self.links.iter_mut().find(|link| link.peer == to) else { return };
+                let count = self.state.history.count();
+                if matches!(message, Message::Heartbeat(_)) && std::mem::replace(&mut link.told, count) != count {
+                    link.unsent.push_back(Message::History(self.state.history.column(false)));
+                }
+                link.unsent.push_back(message);
             }
             Action::Departed(goodbyes) => self.state.departed.lock().extend(goodbyes),
             Action::Link(view, position) => self.link(view, position),
@@ -191,6 +210,8 @@ impl Monitor {
                     for (_, socket) in self.early.drain(..) {
                         Framed::new(socket).send(&Message::Failed(error.clone()));
                     }
+                    self.inquest.open(&self.state, &error);
+                    self.next_stall = Instant::now() + self.state.config.stall_timeout;
                     self.state.fail(error);
                     self.closing.iter_mut().for_each(|(_, deadline)| *deadline = Instant::now() + LAST_WORDS);
                 }
@@ -201,7 +222,7 @@ impl Monitor {
     fn link(&mut self, view: u32, position: Position) {
         self.retire_links();
         self.view = view;
-        let link = |peer, connection| Link { peer, connection, unsent: VecDeque::new() };
+        let link = |peer, connection| Link { peer, connection, unsent: VecDeque::new(), told: 0 };
         self.links.extend(position.parent.map(|parent| link(parent, Connection::Awaited)));
         for (child, _) in position.children {
             let address = self.state.roster.member(child).address;

@@ -118,7 +118,8 @@ impl Elastic {
     }
 
     fn leave(&mut self) -> Result<()> {
-        if self.worker.is_last() { self.write_last_commit() } else { Ok(()) }
+        let outcome = if self.worker.is_last() { self.write_last_commit() } else { Ok(()) };
+        outcome.inspect_err(|error| self.worker.fail(&error.to_string()))
     }
 
     fn write_last_commit(&mut self) -> Result<()> {
@@ -126,7 +127,7 @@ impl Elastic {
             return Ok(());
         };
         checkpoints.wait()?;
-        if checkpoints.written()? != Some(*number) {
+        if checkpoints.written()?.max(self.worker.checkpoint()) != Some(*number) {
             checkpoints.write(*number, snapshot)?;
         }
         self.worker.set_checkpoint(*number);
@@ -146,7 +147,10 @@ impl Elastic {
         }
         // This shows at once whether the folder can be written, and lets a job that loses all its workers start over.
         let snapshot = snapshot_of(state)?;
-        self.checkpoints.iter_mut().try_for_each(|checkpoints| checkpoints.write_in_background(0, snapshot.clone()))?;
+        if let Some(checkpoints) = &self.checkpoints {
+            checkpoints.write(0, &snapshot)?;
+            self.worker.set_checkpoint(0);
+        }
         Ok((0, snapshot))
     }
 }
@@ -213,6 +217,11 @@ impl Generation<'_> {
     /// that is done again does not repeat it. The subject must be new each time, such as `step 50`.
     pub fn report(&self, subject: impl Display, text: impl Display) {
         self.elastic.worker.report(&subject.to_string(), &text.to_string());
+    }
+
+    /// Has this worker leave at the next commit, for a program that handles `SIGTERM` itself or has other notice.
+    pub fn leave(&self) {
+        self.elastic.worker.leave();
     }
 
     /// Nothing changes here until all of the state has arrived.

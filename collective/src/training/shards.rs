@@ -142,6 +142,11 @@ impl Shards {
         self.returned.extend(self.leases.remove(&holder));
     }
 
+    /// Takes back all leases, as after loading a ledger whose holders are gone.
+    pub fn release_all(&mut self) {
+        self.returned.extend(std::mem::take(&mut self.leases).into_values());
+    }
+
     fn acquire(&mut self, holder: u64) -> Option<Range<usize>> {
         if let Some(lease) = self.leases.get(&holder) {
             return Some(lease.clone());

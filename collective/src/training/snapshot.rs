@@ -80,6 +80,7 @@ impl Snapshot {
     }
 
     /// Adds a value. It is an error if the name is taken, or JSON cannot give the value back, as with an infinity.
+    /// Inside an `Option`, a float that is not finite comes back as `None`.
     pub fn set<T: Serialize + DeserializeOwned>(&mut self, name: impl Into<String>, value: &T) -> Result<()> {
         let name = name.into();
         let value = serde_json::to_value(value).and_then(|value| T::deserialize(&value).map(drop).and(Ok(value)));

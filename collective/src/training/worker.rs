@@ -93,6 +93,11 @@ impl Worker {
         self.link.as_ref().is_some_and(|link| link.wants_change())
     }
 
+    /// Has this worker leave at the next commit, as `SIGTERM` would. Without a master it does nothing.
+    pub fn leave(&self) {
+        self.link.iter().for_each(|link| link.leave());
+    }
+
     /// Whether the next [`join`](Self::join) will dismiss this worker.
     pub fn is_leaving(&self) -> bool {
         self.link.as_ref().is_some_and(|link| link.is_leaving())

@@ -208,7 +208,7 @@ fn each_phase_is_a_tracing_span() {
     });
     let names = NAMES.lock().unwrap().clone();
     assert!(
-        names.is_superset(&["start", "negotiate", "fuse", "pack", "transfer", "unpack", "wait"].into()),
+        names.is_superset(&["start", "negotiate", "fuse", "batch", "pack", "transfer", "unpack", "wait"].into()),
         "{names:?}"
     );
 }

@@ -12,6 +12,7 @@ mod mpi;
 mod processes;
 mod startup;
 mod threads;
+mod timeline;
 mod unnamed;
 mod waiting;
 

@@ -156,6 +156,10 @@ impl Link {
         desk.is_growing || desk.is_leaving()
     }
 
+    pub fn leave(&self) {
+        self.desk().is_dismissed = true;
+    }
+
     pub fn is_leaving(&self) -> bool {
         self.desk().is_leaving()
     }
@@ -204,7 +208,8 @@ impl Link {
     }
 
     fn apply(&self, own_end: std::net::IpAddr, interrupt: &mut Interrupt) -> Result<(Admission, Rank)> {
-        if !self.is_leaving() {
+        let had_applied = !self.is_leaving();
+        if had_applied {
             let listener = meeting::listen_beside(own_end, !is_loopback(&self.address), &self.config)?;
             let address = listener.address().or_could_not("find the listener's address")?;
             let member = Member { address, slot: self.config.slot, ..Member::this_process(Rank(0), &self.config)? };
@@ -219,7 +224,7 @@ impl Link {
                 return Ok((Admission::new(welcome, self.token.clone(), listener), rank));
             }
         }
-        self.send(Up::Leaving);
+        self.send(Up::Leaving { had_applied });
         self.wait(interrupt, |desk| desk.is_last)?;
         Err(Error::new(ErrorKind::Dismissed, format!("worker {} has left the job", self.name)))
     }

@@ -49,7 +49,10 @@ pub(super) enum Up {
     /// By a fault of the program, which no other worker would do better.
     Failed(String),
     /// In good order, between two generations. The answer is a `Farewell`.
-    Leaving,
+    Leaving {
+        /// A `Welcome` may then have crossed this message.
+        had_applied: bool,
+    },
     /// The program is ending, and its exit status will tell how.
     Goodbye {
         is_training: bool,

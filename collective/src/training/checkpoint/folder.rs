@@ -13,6 +13,8 @@ use crate::training::Snapshot;
 /// The starts of names, which go on with a number.
 const WHOLE: &str = "checkpoint-";
 const WRITING: &str = ".writing-";
+/// A whole one that is being replaced. It counts until its successor is in place.
+const REPLACED: &str = ".replaced-";
 const REMOVING: &str = ".removing-";
 
 #[derive(Clone, Debug)]
@@ -24,7 +26,9 @@ pub(super) struct Folder {
 impl Folder {
     pub fn latest(&self) -> Result<Option<(u64, Snapshot)>> {
         let mut damage = Vec::new();
-        for (number, path) in self.list(WHOLE).map_err(|cause| self.could_not("read", cause))?.into_iter().rev() {
+        for (number, path) in
+            self.list(&[REPLACED, WHOLE]).map_err(|cause| self.could_not("read", cause))?.into_iter().rev()
+        {
             match format::read(&path) {
                 Ok(snapshot) => {
                     damage.iter().for_each(|damage| os::warn(format_args!("{damage}; using {}", path.display())));
@@ -50,12 +54,13 @@ impl Folder {
     pub fn add(&self, number: u64, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
         let could_not = |cause| self.could_not(&format!("write checkpoint {number} in"), cause);
         let staging = self.private(WRITING, number).map_err(could_not)?;
+        // Leftovers are only a waste of space, and the next checkpoint tries again.
+        _ = self.remove(self.list(&[WRITING]).into_iter().flatten().filter(|(other, _)| *other <= number));
         fs::create_dir_all(&staging).map_err(could_not)?;
         match fill(&staging).and_then(|()| self.publish(&staging, number)) {
-            // Leftovers are only a waste of space, and the next checkpoint tries again.
             Ok(()) => _ = self.prune(number),
-            // The writer of a later checkpoint has taken this one for a leftover.
-            Err(cause) if cause.kind() == NotFound && self.has_later_than(number) => {}
+            // Another writer has overtaken this one, and taken its files for leftovers.
+            Err(cause) if cause.kind() == NotFound && !staging.exists() && self.path.is_dir() => {}
             Err(cause) => {
                 _ = fs::remove_dir_all(&staging);
                 return Err(could_not(cause));
@@ -71,7 +76,7 @@ impl Folder {
     fn publish(&self, staging: &Path, number: u64) -> io::Result<()> {
         let target = self.path.join(format!("{WHOLE}{number:012}"));
         if target.exists() {
-            self.set_aside(&target)?;
+            fs::rename(&target, self.private(REPLACED, number)?)?;
         }
         fs::rename(staging, target)?;
         File::open(&self.path)?.sync_all()
@@ -79,18 +84,13 @@ impl Folder {
 
     /// Counts only from `number` down, so neither a damaged later checkpoint nor a late writer pushes out a good one.
     fn prune(&self, number: u64) -> io::Result<()> {
-        let old = self.list(WHOLE)?.into_iter().rev().filter(|(other, _)| *other <= number).skip(self.keep);
-        let abandoned = self.list(WRITING)?.into_iter().filter(|(other, _)| *other < number);
-        old.chain(abandoned).try_for_each(|(_, path)| self.set_aside(&path))?;
-        self.list(REMOVING)?.into_iter().try_for_each(|(_, path)| fs::remove_dir_all(path))
+        let up_to = |start| Ok::<_, io::Error>(self.list(&[start])?.into_iter().filter(|(other, _)| *other <= number));
+        self.remove(up_to(WHOLE)?.rev().skip(self.keep).chain(up_to(REPLACED)?))
     }
 
-    fn set_aside(&self, path: &Path) -> io::Result<()> {
-        fs::rename(path, self.private(REMOVING, 0)?)
-    }
-
-    fn has_later_than(&self, number: u64) -> bool {
-        self.list(WHOLE).is_ok_and(|all| all.last().is_some_and(|(last, _)| *last > number))
+    fn remove(&self, mut folders: impl Iterator<Item = (u64, PathBuf)>) -> io::Result<()> {
+        folders.try_for_each(|(_, path)| fs::rename(path, self.private(REMOVING, 0)?))?;
+        self.list(&[REMOVING])?.into_iter().try_for_each(|(_, path)| fs::remove_dir_all(path))
     }
 
     /// A name that no other writer has.
@@ -99,14 +99,16 @@ impl Folder {
     }
 
     /// In ascending order. A copy that someone has named `checkpoint-12-best` is none of ours.
-    fn list(&self, start: &str) -> io::Result<Vec<(u64, PathBuf)>> {
+    fn list(&self, starts: &[&str]) -> io::Result<BTreeSet<(u64, PathBuf)>> {
         let mut found = BTreeSet::new();
         for entry in fs::read_dir(&self.path)? {
             let path = entry?.path();
-            let rest = path.file_name().and_then(|name| name.to_str()?.strip_prefix(start));
-            let digits = if start == WHOLE { rest } else { rest.and_then(|rest| rest.split('-').next()) };
-            found.extend(digits.and_then(|digits| digits.parse::<u64>().ok()).map(|number| (number, path.clone())));
+            let number = |&start: &&str| {
+                let rest = path.file_name()?.to_str()?.strip_prefix(start)?;
+                if start == WHOLE { rest } else { rest.split('-').next()? }.parse().ok()
+            };
+            found.extend(starts.iter().find_map(number).map(|number| (number, path.clone())));
         }
-        Ok(found.into_iter().collect())
+        Ok(found)
     }
 }

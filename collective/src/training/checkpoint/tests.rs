@@ -88,6 +88,18 @@ fn after_any_damage_the_checkpoint_before_is_used() {
 }
 
 #[test]
+fn a_crash_while_a_checkpoint_is_replaced_loses_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path()).unwrap().keep(1);
+    checkpoints.write(4, &snapshot(1)).unwrap();
+    fs::rename(folder.path().join("checkpoint-000000000004"), folder.path().join(".replaced-4-00")).unwrap();
+    assert_eq!(checkpoints.latest(), Ok(Some((4, snapshot(1)))));
+    checkpoints.write(4, &snapshot(2)).unwrap();
+    assert_eq!(checkpoints.latest(), Ok(Some((4, snapshot(2)))));
+    assert_eq!(names(folder.path()), ["checkpoint-000000000004"]);
+}
+
+#[test]
 fn a_later_format_is_not_taken_for_damage() {
     let folder = tempfile::tempdir().unwrap();
     let checkpoints = Checkpoints::new(folder.path()).unwrap();

@@ -15,6 +15,9 @@ use crate::rank::Rank;
 /// How long the first generation waits for workers that were started together with those that it has.
 pub(super) const GATHERING: Duration = Duration::from_secs(10);
 
+/// How long a worker that has broken off may take to exit.
+pub(super) const TIME_TO_EXIT: Duration = Duration::from_secs(60);
+
 /// How many generations in a row may break before they have committed anything new.
 pub(super) const MAX_FRUITLESS: u32 = 20;
 
@@ -24,6 +27,10 @@ impl Quorum {
         if self.outcome.is_some() {
             return;
         }
+        let is_stuck =
+            |it: &Worker| matches!(it.phase, Phase::Exiting { is_done: false, since } if now >= since + TIME_TO_EXIT);
+        let stuck: Vec<_> = self.workers.iter().filter(|(_, it)| is_stuck(it)).map(|(name, _)| name.clone()).collect();
+        stuck.iter().for_each(|name| self.lose(name, "has stopped working, and does not exit", now));
         self.send_dismissals();
         if self.workers.values().any(Worker::is_running) {
             self.steer(now);
@@ -63,13 +70,15 @@ impl Quorum {
         }
         let late: Vec<_> = running().map(|(name, _)| name.clone()).filter(|_| is_late).collect();
         if !is_whole || running().all(|(_, worker)| has_finished(worker)) {
+            generation.is_finished |= is_whole;
             for (name, worker) in self.workers.iter_mut().filter(|(_, worker)| has_finished(worker)) {
                 worker.phase = Phase::Running { has_finished: false };
                 self.outgoing.push((name.clone(), Down::Verdict(is_whole)));
             }
         }
         // A worker that has finished may take its time, so only one that others wait for is given up.
-        if self.workers.values().any(|worker| worker.rank.is_some() && worker.application().is_some()) {
+        let is_over = generation.is_finished || self.is_finishing;
+        if self.workers.values().any(|it| it.application().is_some() && (it.rank.is_some() || !is_over)) {
             let cause = format!("has not come to the next generation in {:?}", self.limits.timeout);
             late.iter().for_each(|name| self.lose(name, &cause, now));
         }
@@ -129,11 +138,17 @@ impl Quorum {
         let Some(generation) = self.generation.as_ref().filter(|it| !it.is_broken && !self.has_gained(it)) else {
             return;
         };
-        let mut votes = BTreeMap::new();
-        let blamed = self.workers.values().filter_map(|worker| worker.application()?.blames);
-        blamed.for_each(|rank| *votes.entry(rank).or_insert(0) += 1);
-        let suspect = votes.into_iter().max_by_key(|&(_, count)| count);
-        if let Some(name) = suspect.and_then(|(rank, _)| generation.names.get(rank.index()).cloned()) {
+        // Newcomers, however many, must not vote out those who have the state.
+        let holders = self.workers.values().filter(|worker| worker.holds_state()).count();
+        let mut votes = BTreeMap::<_, [usize; 2]>::new();
+        for worker in self.workers.values() {
+            let Some(rank) = worker.application().and_then(|application| application.blames) else { continue };
+            votes.entry(rank).or_default()[usize::from(!worker.holds_state())] += 1;
+        }
+        let suspects =
+            votes.into_iter().filter_map(|(rank, votes)| Some((votes, rank, generation.names.get(rank.index())?)));
+        let is_spared = |name: &str| holders == 1 && self.workers.get(name).is_some_and(Worker::holds_state);
+        if let Some(name) = suspects.filter(|(.., name)| !is_spared(name)).max().map(|(.., name)| name.clone()) {
             self.generation.iter_mut().for_each(|generation| generation.is_broken = true);
             self.lose(&name, "cannot be reached by other workers", now);
         }

@@ -32,6 +32,7 @@ enum Phase {
     /// Its program has ended, and the launcher is about to say how.
     Exiting {
         is_done: bool,
+        since: Instant,
     },
 }
 
@@ -77,7 +78,11 @@ struct Generation {
     ending_since: Option<Instant>,
     is_broken: bool,
     is_growing: bool,
+    /// All its workers have finished their training.
+    is_finished: bool,
     has_lost_rank_0: bool,
+    /// How many of its workers have exited with status 0 in the middle of training.
+    quitters: usize,
 }
 
 pub(super) struct Quorum {
@@ -174,10 +179,13 @@ impl Quorum {
             }
             Up::Report { subject, text } => self.report(subject, &text),
             Up::Failed(message) => self.fail(ErrorKind::Misuse, format!("worker {name} failed: {message}")),
-            Up::Leaving => {
+            Up::Leaving { had_applied } => {
                 let commits = worker.commits;
+                if had_applied && worker.is_running() {
+                    self.break_generation(name, "has left");
+                }
                 self.retire(name, Phase::Leaving, now);
-                let is_covered = |other: &Worker| other.is_present() && other.commits >= commits;
+                let is_covered = |other: &Worker| other.is_present() && other.commits.is_some();
                 self.send(
                     name,
                     Down::Farewell { is_last: commits.is_some() && !self.workers.values().any(is_covered) },
@@ -194,7 +202,7 @@ impl Quorum {
                 } else {
                     self.break_generation(name, "has exited");
                 }
-                self.retire(name, Phase::Exiting { is_done }, now);
+                self.retire(name, Phase::Exiting { is_done, since: now }, now);
             }
         }
     }
@@ -210,13 +218,19 @@ impl Quorum {
         let Some(worker) = self.workers.get(name) else { return };
         let cause = if exit == Exit::Killed { "was killed" } else { "has failed" };
         match (&worker.phase, exit) {
-            (Phase::Exiting { is_done: true }, Exit::Failure) => {
+            (Phase::Exiting { is_done: true, .. }, Exit::Failure) => {
                 self.fail(ErrorKind::Misuse, format!("worker {name} has exited with an error"));
             }
+            (Phase::Exiting { is_done: true, .. }, Exit::Success) => self.forget(name),
             (Phase::Exiting { .. } | Phase::Running { .. }, Exit::Success) if worker.rank.is_some() => {
-                self.start_finishing();
-                self.retire(name, Phase::Leaving, now);
-                self.forget(name);
+                self.lose(name, "has exited in the middle of training", now);
+                // If all do so, that is how the program ends.
+                let Some(generation) = &mut self.generation else { return };
+                generation.quitters += 1;
+                if generation.quitters == generation.names.len() {
+                    generation.has_lost_rank_0 = false;
+                    self.start_finishing();
+                }
             }
             (Phase::Starting, Exit::Success | Exit::Failure) if self.settings.is_none() => {
                 let (_, has_failed) = self.first_wave.get_or_insert((self.workers.len() + self.gone.len(), false));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::prelude::*;
 
-use super::decide::{GATHERING, MAX_FRUITLESS};
+use super::decide::{GATHERING, MAX_FRUITLESS, TIME_TO_EXIT};
 use super::*;
 use crate::config::Config;
 use crate::membership::roster::Member;
@@ -106,7 +106,7 @@ fn a_newcomer_past_the_maximum_is_a_spare() {
     assert_eq!((job.told(), job.quorum.status().waiting), (vec![], vec!["c".into()]));
     job.quorum.dismiss("a");
     assert_eq!(job.told(), ["a Dismiss", "a Grow", "b Grow"]);
-    job.say("a", Up::Leaving);
+    job.say("a", Up::Leaving { had_applied: false });
     job.apply("b", Some(6));
     assert_eq!(job.told(), ["a Farewell { is_last: false }"]);
     assert_eq!(job.log(), ["worker a has left", "generation 1 has size 2; by rank: b, c"]);
@@ -151,7 +151,7 @@ fn losing_all_state_ends_the_job_unless_there_is_a_checkpoint() {
     for checkpoint in [None, Some(5)] {
         let mut job = Job::training(1, 1, "a");
         job.apply("b", None);
-        job.say("a", Up::Leaving);
+        job.say("a", Up::Leaving { had_applied: false });
         assert_eq!(job.told(), ["a Farewell { is_last: true }"]);
         assert_eq!(job.log(), ["worker a has left"]);
         job.say("a", Up::Heartbeat(Progress { commits: Some(5), checkpoint }));
@@ -173,6 +173,45 @@ fn of_workers_that_cannot_reach_each_other_the_most_blamed_goes() {
     };
     assert_eq!(fail(), ["generation 1 has size 3; by rank: a, b, c"]);
     assert_eq!(fail(), ["worker b cannot be reached by other workers", "generation 2 has size 2; by rank: a, c"]);
+}
+
+#[test]
+fn newcomers_cannot_vote_out_the_holder_of_the_state() {
+    let mut job = Job::training(1, 3, "a");
+    [("b", None), ("c", None), ("a", Some(5))].into_iter().for_each(|(name, commits)| job.apply(name, commits));
+    job.log();
+    for (name, commits, blames) in [("a", Some(5), 1), ("b", None, 0), ("c", None, 0)] {
+        job.application.blames = Some(Rank(blames));
+        job.apply(name, commits);
+    }
+    assert_eq!(job.log()[0], "worker b cannot be reached by other workers");
+}
+
+#[test]
+fn exiting_with_0_in_the_middle_of_training_is_a_loss_unless_all_do() {
+    let mut job = Job::training(1, 2, "a b");
+    for (name, outcome) in [("a", &[][..]), ("b", &["the job is finishing", "the job has finished"])] {
+        job.say(name, Up::Goodbye { is_training: true });
+        job.exit(name, Exit::Success);
+        assert_eq!(job.log(), [&[&*format!("worker {name} has exited in the middle of training")], outcome].concat());
+    }
+}
+
+#[test]
+fn a_worker_that_breaks_off_and_never_exits_is_lost() {
+    let mut job = Job::training(1, 2, "a b");
+    job.say("a", Up::Goodbye { is_training: true });
+    assert_eq!(job.log_after(TIME_TO_EXIT), ["worker a has stopped working, and does not exit"]);
+}
+
+#[test]
+fn of_workers_that_leave_together_only_the_last_is_told_so() {
+    let mut job = Job::training(1, 2, "a b");
+    for name in ["a", "b"] {
+        job.beat(name, Some(9));
+        job.say(name, Up::Leaving { had_applied: false });
+    }
+    assert_eq!(job.told(), ["a Farewell { is_last: false }", "b Farewell { is_last: true }"]);
 }
 
 #[test]
@@ -307,7 +346,7 @@ fn whatever_the_faults_and_delays_the_job_finishes_and_keeps_the_latest_commit()
                     } else if is_changing && !is_cut {
                         worker.generation = None;
                         worker.send(if worker.must_leave {
-                            Up::Leaving
+                            Up::Leaving { had_applied: false }
                         } else {
                             Up::Apply(job.application.clone().into())
                         });
@@ -344,12 +383,12 @@ fn whatever_the_faults_and_delays_the_job_finishes_and_keeps_the_latest_commit()
                     Some(Down::Grow) => worker.must_rejoin = true,
                     Some(Down::Dismiss) => {
                         worker.must_leave = true;
-                        worker.generation.is_none().then(|| worker.send(Up::Leaving));
+                        worker.generation.is_none().then(|| worker.send(Up::Leaving { had_applied: true }));
                     }
                     Some(Down::Broken(_)) if worker.has_finished => {}
                     Some(Down::Broken(_) | Down::Verdict(false)) if worker.generation.take().is_some() => {
                         worker.send(if worker.must_leave {
-                            Up::Leaving
+                            Up::Leaving { had_applied: false }
                         } else {
                             Up::Apply(job.application.clone().into())
                         });

@@ -1,0 +1,157 @@
+//! One trace of all ranks, for Perfetto.
+//!
+//! A [`recorder`] is the subscriber of the library's spans while the timeline is on. Ten times a second each rank's
+//! [`sender`] turns them into [`text`] on rank 0's clock and sends that to rank 0, whose [`writer`] owns the file.
+
+mod recorder;
+mod sender;
+mod summary;
+mod text;
+mod writer;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crossbeam::channel::Receiver;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tracing::dispatcher::{self, DefaultGuard, Dispatch};
+use tracing::subscriber::NoSubscriber;
+
+use self::recorder::Recorder;
+use self::summary::Totals;
+use self::text::Source;
+use crate::error::{Error, Result};
+use crate::os::{self, Event};
+use crate::rank::Rank;
+use crate::transport::handshake::Pass;
+use crate::transport::socket::Socket;
+
+/// How often spans go to the file, and so how much a crash can lose.
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// How long a rank whose timeline stops waits for the others.
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    /// With the sender's clock. The answer is that, and rank 0's.
+    Ping(i64),
+    Events {
+        rank: Rank,
+        text: String,
+        totals: Totals,
+    },
+}
+
+/// This rank, and its way to rank 0.
+pub(crate) struct Station {
+    pub rank: Rank,
+    pub size: usize,
+    pub title: String,
+    pub address: SocketAddr,
+    pub pass: Pass,
+    pub purpose: u64,
+    /// Whether it has rank 0's kernel, and so its clock.
+    pub shares_clock: bool,
+}
+
+pub(crate) struct Timeline {
+    is_on: AtomicBool,
+    /// Made on first use, since any subscriber makes all of a process's spans cost a little more.
+    subscriber: OnceLock<Subscriber>,
+    mailbox: Arc<Mailbox>,
+    /// Hangs up when the thread has ended.
+    running: Mutex<Option<Receiver<()>>>,
+}
+
+struct Subscriber {
+    recorder: Arc<Recorder>,
+    dispatch: Dispatch,
+    /// With only one subscriber, tracing would turn a span off for good if it first met it outside that one's scope.
+    _second: Dispatch,
+}
+
+/// For the timeline's thread.
+struct Mailbox {
+    callers: Mutex<Vec<Socket>>,
+    must_stop: AtomicBool,
+    has_news: Event,
+}
+
+impl Timeline {
+    pub fn new() -> Result<Self> {
+        let mailbox = Arc::new(Mailbox { callers: Mutex::default(), must_stop: false.into(), has_news: Event::new()? });
+        Ok(Self { is_on: false.into(), subscriber: OnceLock::new(), mailbox, running: Mutex::default() })
+    }
+
+    /// If the timeline is on, it gets the spans that this thread makes while the guard lives.
+    #[inline]
+    pub fn attach(&self) -> Option<DefaultGuard> {
+        if self.is_on.load(Relaxed) {
+            self.subscriber.get().map(|it| dispatcher::set_default(&it.dispatch))
+        } else {
+            None
+        }
+    }
+
+    /// Only rank 0 uses `path`.
+    pub fn start(&self, path: &Path, station: Station) -> Result<()> {
+        let mut running = self.running.lock();
+        if running.is_some() {
+            return Err(Error::misuse("the timeline is on already"));
+        }
+        let file = (station.rank == Rank(0)).then(|| writer::TraceFile::create(path)).transpose()?;
+        let subscriber = self.subscriber.get_or_init(|| {
+            let recorder = Arc::new(Recorder::default());
+            Subscriber {
+                dispatch: Dispatch::new(recorder.clone()),
+                recorder,
+                _second: Dispatch::new(NoSubscriber::new()),
+            }
+        });
+        let (source, mailbox) = (Source::new(subscriber.recorder.clone(), &station), self.mailbox.clone());
+        let (is_running, has_ended) = crossbeam::channel::bounded(0);
+        mailbox.must_stop.store(false, Relaxed);
+        os::spawn("sirtaki-timeline", move || {
+            let _is_running = is_running;
+            os::policy::give_way();
+            match file {
+                Some(file) => writer::run(file, source, &station, &mailbox),
+                None => sender::run(source, &station, &mailbox).unwrap_or_else(|error: io::Error| {
+                    tracing::debug!(%error, "the timeline has lost rank 0");
+                }),
+            }
+        })?;
+        *running = Some(has_ended);
+        self.is_on.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Returns once this rank's spans are on their way, and on rank 0 once the file is whole.
+    pub fn stop(&self) {
+        let mut running = self.running.lock();
+        let Some(has_ended) = running.take() else { return };
+        self.is_on.store(false, Relaxed);
+        self.mailbox.must_stop.store(true, Relaxed);
+        self.mailbox.has_news.set();
+        // Only a disk that hangs keeps the thread for longer.
+        _ = has_ended.recv_timeout(5 * LINGER);
+    }
+
+    /// Takes another rank's connection.
+    pub fn deliver(&self, socket: Socket) {
+        self.mailbox.callers.lock().push(socket);
+        self.mailbox.has_news.set();
+    }
+}
+
+/// Nanoseconds on the kernel's monotonic clock.
+fn clock() -> i64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec * 1_000_000_000 + now.tv_nsec
+}
