@@ -134,7 +134,7 @@ fn a_frozen_worker_that_comes_back_is_shut_out() {
     job.wait_for("worker a has not answered for 2s");
     step_in(&b, "rank 0 of 1");
     a.signal(Signal::CONT);
-    step_in(&a, "Err(*the job goes on without this worker: a has not answered");
+    step_in(&a, "Err(*has not answered for 2s");
     b.release();
     step_in(&b, "Ok(Some(()))");
 }
