@@ -14,7 +14,7 @@ from horovod.runner.flags import SETTINGS
 _STAYS = re.compile(
     r"BASH_FUNC_.*|(OLD)?PWD|.*CUDA_VISIBLE_DEVICES|HOSTNAME|SSH_.*|SIRTAKI_.*|OMPI_.*|_|.*[^A-Za-z0-9_].*", re.DOTALL
 )
-_ELASTIC = ["host_discovery_script", "min_num_proc", "max_num_proc"]
+_ELASTIC = ["host_discovery_script", "min_num_proc"]
 
 
 def flags_for(options: argparse.Namespace) -> list[str]:

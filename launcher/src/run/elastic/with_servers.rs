@@ -16,6 +16,9 @@ use crate::run::Plan;
 use crate::run::console::{Stream, say, show};
 use crate::run::fleet::Event;
 
+/// The servers' log lines start with a worker's name.
+const NAME_PREFIX: &str = "worker ";
+
 /// From the observer's thread.
 enum Alarm {
     /// The heartbeats of the worker with this name have stopped, for this reason.
@@ -60,7 +63,8 @@ impl Supervisor<'_> {
             if self.servers.are_seated() {
                 observer = Some(observer.map_or_else(|| self.observe(), Ok)?);
                 self.workers.tend(now, |worker, slot, here| {
-                    let own = [("SIRTAKI_WORKER", worker.to_string()), ("SIRTAKI_SLOT", slot.to_string())];
+                    let own =
+                        [("SIRTAKI_WORKER", format!("{NAME_PREFIX}{worker}")), ("SIRTAKI_SLOT", slot.to_string())];
                     self.servers.variables(here).into_iter().chain(own).collect()
                 })?;
             }
@@ -116,8 +120,12 @@ impl Supervisor<'_> {
                 return workers.kill(worker);
             }
             Some(News::Other(Event::Own(Alarm::Silent(worker, cause)))) => {
-                say(format_args!("worker {worker} is silent: {cause}"));
-                return worker.parse().into_iter().for_each(|worker| workers.kill(worker));
+                say(format_args!("{worker} is silent: {cause}"));
+                return worker
+                    .trim_start_matches(NAME_PREFIX)
+                    .parse()
+                    .into_iter()
+                    .for_each(|worker| workers.kill(worker));
             }
             Some(News::Other(Event::Own(Alarm::OutputFailed(error)))) => Err(error),
             Some(News::Other(Event::Report(link, report))) => servers.heed(link, report, &workers.fleet, is_ending),
