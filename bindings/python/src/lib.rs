@@ -2,6 +2,7 @@
 
 mod dlpack;
 mod error;
+mod parameter_server;
 mod pending;
 mod training;
 mod world;
@@ -16,6 +17,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         dlpack::Array,
+        parameter_server::Client,
         pending::Pending,
         training::{Checkpoints, Shards, Worker},
         world::{ProcessSet, World},

@@ -11,7 +11,7 @@ use crate::dlpack::{Array, Foreign};
 use crate::error::raise;
 
 /// How long a signal may have to wait for its handler.
-const SLICE: Duration = Duration::from_millis(100);
+pub const SLICE: Duration = Duration::from_millis(100);
 
 /// Runs `wait`, whose argument tells it to give up once a signal's handler has raised an exception.
 pub fn interruptible<T: Send>(

@@ -100,3 +100,46 @@ class Checkpoints:
     def write_in_background(self, number: int, outline: str, capsules: dict[str, Any]) -> None: ...
     def written(self) -> int | None: ...
     def wait(self) -> None: ...
+
+# Tensors of f32 in host memory, by name.
+_Named: TypeAlias = Sequence[tuple[str, Any]]
+# For each group, the kind and its settings. Those are the learning rate and the weight decay, and then:
+#   "SGD": momentum, dampening, nesterov
+#   "Adagrad": the rate's decay, the initial accumulator, epsilon
+#   "Adam", "AdamW": beta1, beta2, epsilon
+_Optimizers: TypeAlias = Sequence[tuple[str, Sequence[float]]]
+
+@final
+class Client:
+    """Of parameter servers. A method that takes `weights` overwrites them, and returns the step that they are of."""
+
+    @staticmethod
+    def slot() -> int | None: ...
+    def declare(
+        self,
+        optimizers: _Optimizers,
+        weights: _Named,
+        groups: Sequence[int],
+        tables: Sequence[tuple[str, int, float, int, int]],
+        data: object | None,
+    ) -> int:
+        """`groups` has one for each weight. A table is a name, a width, a standard deviation, a seed and a group."""
+
+    def push(
+        self, optimizers: _Optimizers, dense: _Named, rows: Sequence[tuple[str, Any, Any]], weights: _Named
+    ) -> tuple[int, bool]:
+        """`rows` has tables, each with int64 ids and their gradients. Also says whether the push was applied."""
+
+    def pull(self, weights: _Named) -> int: ...
+    def lookup(self, table: str, ids: Any, rows: Any) -> None: ...
+    def next_task(self, batch_len: int, weights: _Named) -> tuple[int, tuple[list[int], int, float] | range | None]:
+        """A task is samples to train on, with the epoch and the progress, or samples to evaluate, or the job's end."""
+
+    def fetches(self) -> int:
+        """How often weights have been overwritten, which `next_task` does only if it must."""
+
+    def report(self, metrics: Sequence[tuple[str, float]]) -> None: ...
+    def finish(self) -> None: ...
+    def is_chief(self) -> bool: ...
+    def is_evaluator(self) -> bool: ...
+    def last_evaluation(self) -> list[tuple[str, float]]: ...

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ def module(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def run(script: str, *arguments: object) -> str:
+def run(script: str, *arguments: object, flags: Sequence[str] = ()) -> str:
     """The output of a job that succeeded."""
     launcher = Path(sys.executable).with_name("sirtaki")
-    command = [launcher, "run", "-np", RANKS, "--", sys.executable, EXAMPLES / script, *arguments]
+    command = [launcher, "run", "-np", RANKS, *flags, "--", sys.executable, EXAMPLES / script, *arguments]
     # A host may have fewer GPUs than the job has ranks.
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

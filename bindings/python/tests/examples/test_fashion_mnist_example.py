@@ -81,6 +81,14 @@ def test_the_elastic_example_learns_and_leaves_a_checkpoint(folder: Path, tmp_pa
     assert output.endswith("test accuracy 92.0%\n") and any(tmp_path.glob("checkpoints/*/tensors.safetensors"))
 
 
+def test_with_parameter_servers_each_evaluation_and_the_result_come_once(folder: Path) -> None:
+    arguments = ["--strategy=parameter-server", "--data", folder, "--epochs=3", "--batch-size=20"]
+    output = example_jobs.run("fashion_mnist_torch.py", *arguments, flags=["--servers=2", "--evaluate-every=40"])
+    assert re.search(r"step \d+: loss \d\.\d{3}$", output, re.MULTILINE)
+    assert re.findall(r"step (\d+): accuracy", output) == ["40", "80", "99"]
+    assert re.findall(r"test accuracy: (.*)", output) == ["92.0%"]
+
+
 def test_system_copy_is_preferred_to_a_download(folder: Path, cache: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(data, "SYSTEM_FOLDER", folder)
     assert_is_the_data(data.load(None))

@@ -1,0 +1,78 @@
+"""An embedding layer whose rows are on the servers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sirtaki import _native
+from sirtaki.torch._submit import capsule
+
+
+class Embedding(nn.Module):
+    """A table with a row for every int64, drawn at first from a normal distribution. Only trained rows take memory.
+
+    It works once its model is in a `DistributedOptimizer`. `weight` is an empty parameter that stands for the table:
+    its group's settings train the rows, and they come in its type and on its device. Its `grad` has one row for each id
+    used since `zero_grad`, so clipping and `GradScaler` cover the table. A `state_dict` does not hold the rows.
+    """
+
+    # The connection, and the table's name there.
+    _table: tuple[_native.Client, str] | None = None
+
+    def __init__(self, embedding_dim: int, *, std: float = 1.0) -> None:
+        super().__init__()
+        self.embedding_dim, self.std = embedding_dim, std
+        self.weight = nn.Parameter(torch.empty(0, embedding_dim))
+        self._seed = int(torch.randint(2**62, (), device="cpu"))
+        # Those of the rows of `weight.grad`.
+        self._ids = torch.empty(0, dtype=torch.int64)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The servers' present row for each of `ids`, along a new last dimension."""
+        if ids.dtype not in (torch.int64, torch.int32):
+            raise ValueError(f"ids must be int64 or int32, not {ids.dtype}")
+        distinct, places = torch.unique(ids, return_inverse=True)
+        rows = _Lookup.apply(self.weight, self, distinct.to("cpu", torch.int64))
+        return nn.functional.embedding(places.to(rows.device), rows)
+
+    def extra_repr(self) -> str:
+        return f"{self.embedding_dim}, std={self.std}"
+
+    def _lookup(self, ids: Tensor) -> Tensor:
+        if self._table is None:
+            raise ValueError("the embedding's rows are on the servers; first give its model to DistributedOptimizer")
+        client, name = self._table
+        rows = torch.empty(len(ids), self.embedding_dim, dtype=torch.float32, device="cpu")
+        client.lookup(name, capsule(ids), capsule(rows))
+        return rows.to(self.weight)
+
+    def _gradient(self) -> tuple[Tensor, Tensor] | None:
+        """Ids and their rows. Zeros in place are a way to forget them, as with PyTorch's sparse gradients."""
+        rows = self.weight.grad
+        if rows is None:
+            return None
+        return (self._ids, rows) if rows.any() else (self._ids[:0], rows[:0])
+
+    def _accumulate(self, ids: Tensor, rows: Tensor) -> None:
+        old_ids, old_rows = self._gradient() or (ids[:0], rows[:0])
+        self._ids, places = torch.unique(torch.cat([old_ids, ids]), return_inverse=True)
+        sums = rows.new_zeros(len(self._ids), self.embedding_dim)
+        sums.index_add_(0, places.to(rows.device), torch.cat([old_rows, rows]))
+        # Assigning to `grad` checks the shape, and assigning to its `data` does not.
+        self.weight.grad = torch.empty_like(self.weight)
+        self.weight.grad.data = sums
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, layer: Embedding, ids: Tensor) -> Tensor:
+        ctx.layer, ctx.ids = layer, ids
+        return layer._lookup(ids)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.layer._accumulate(ctx.ids, gradient.detach())
+        return None, None, None
