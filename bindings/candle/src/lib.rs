@@ -27,6 +27,7 @@ mod adamw;
 mod buffer;
 mod error;
 mod optimizer;
+mod parameter_server;
 mod state;
 mod variables;
 
@@ -34,5 +35,6 @@ pub use adamw::AdamW;
 pub use buffer::TensorBuffer;
 pub use error::sirtaki_error;
 pub use optimizer::{DistributedConfig, DistributedOptimizer};
+pub use parameter_server::ServerOptimizer;
 pub use state::Weights;
 pub use variables::broadcast_variables;

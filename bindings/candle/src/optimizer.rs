@@ -7,7 +7,7 @@ use sirtaki::{Op, Pending, ProcessSet, Reduction};
 
 use crate::buffer::TensorBuffer;
 use crate::error::to_candle_error;
-use crate::variables::by_name;
+use crate::variables::{by_name, chosen_by_name};
 
 /// Wraps any [`Optimizer`], so that all ranks take the same step.
 ///
@@ -89,13 +89,8 @@ impl<O: Optimizer> Optimizer for DistributedOptimizer<O> {
     type Config = DistributedConfig<O::Config>;
 
     fn new(variables: Vec<Var>, config: Self::Config) -> Result<Self> {
-        let mut unnamed: std::collections::HashSet<_> = variables.iter().map(|variable| variable.id()).collect();
-        let mut optimizer = Self::wrap(O::new(variables, config.inner)?, config.ranks, &config.names);
-        optimizer.variables.retain(|(_, variable)| unnamed.remove(&variable.id()));
-        if !unnamed.is_empty() {
-            candle_core::bail!("{} of the optimizer's variables have no name in the VarMap", unnamed.len());
-        }
-        Ok(optimizer)
+        let named = chosen_by_name(&variables, &config.names)?;
+        Ok(Self { variables: named, ..Self::wrap(O::new(variables, config.inner)?, config.ranks, &config.names) })
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {

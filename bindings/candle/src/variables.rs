@@ -16,6 +16,16 @@ pub(crate) fn by_name(variables: &VarMap) -> Vec<(String, Var)> {
     named
 }
 
+/// Those of `names` that are `chosen`, all of which must be there.
+pub(crate) fn chosen_by_name(chosen: &[Var], names: &VarMap) -> Result<Vec<(String, Var)>> {
+    let mut unnamed: std::collections::HashSet<_> = chosen.iter().map(|variable| variable.id()).collect();
+    let named = by_name(names).into_iter().filter(|(_, variable)| unnamed.remove(&variable.id())).collect();
+    if !unnamed.is_empty() {
+        candle_core::bail!("{} of the optimizer's variables have no name in the VarMap", unnamed.len());
+    }
+    Ok(named)
+}
+
 /// Gives every rank of `ranks`, a `World` or a `ProcessSet`, the values that the variables have on rank `root`.
 pub fn broadcast_variables(ranks: impl AsRef<ProcessSet>, variables: &VarMap, root: usize) -> Result<()> {
     let mut pending = Vec::new();

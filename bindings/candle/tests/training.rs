@@ -3,11 +3,18 @@
 #[path = "../../../collective/tests/job/threads.rs"]
 mod threads;
 
+#[path = "../../../collective/tests/job/parameter_server/servers.rs"]
+#[allow(dead_code)]
+mod servers;
+
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{AdamW, Linear, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap, linear};
+use sirtaki::training::parameter_server::{self, Adam, Client, Init, Sgd};
 use sirtaki::training::{Snapshot, State};
 use sirtaki::{Config, ErrorKind, World};
-use sirtaki_candle::{DistributedConfig, DistributedOptimizer, Weights, broadcast_variables, sirtaki_error};
+use sirtaki_candle::{
+    DistributedConfig, DistributedOptimizer, ServerOptimizer, Weights, broadcast_variables, sirtaki_error,
+};
 
 const BATCH: usize = 24;
 
@@ -126,5 +133,51 @@ fn adamw_goes_on_from_a_snapshot_as_candles_goes_on_without_one() -> Result<()> 
 
     let error = Weights::new(&Model::new(0, 9)?.variables).load(&snapshot).unwrap_err();
     assert!(error.to_string().contains(r#"the saved "hidden.bias" is f32 [8], and the model's is f32 [9]"#), "{error}");
+    Ok(())
+}
+
+#[test]
+fn synchronous_parameter_servers_give_the_weights_of_allreduce() {
+    for (count, size) in [(1, 2), (3, 4)] {
+        let servers = servers::Servers::start(count, |settings| settings.grads_to_wait = Some(size));
+        let of_servers = servers.config.clone();
+        let weights = threads::run(size, Config::default(), move |rank, config| {
+            let mut adam = Adam::new(0.01);
+            (adam.weight_decay, adam.decoupled_weight_decay) = (0.1, true);
+            let (client, model) = (Client::new(of_servers.clone()).unwrap(), Model::new(0, 8).unwrap());
+            let settings = (client, parameter_server::Model::new(adam), model.variables.clone());
+            let mut optimizer = ServerOptimizer::new(model.variables.all_vars(), settings).unwrap();
+            let served = model.train(&mut optimizer, rank, size).unwrap();
+
+            let (world, model) = (World::new(config).unwrap(), Model::new(0, 8).unwrap());
+            let settings = ParamsAdamW { lr: 0.01, weight_decay: 0.1, ..Default::default() };
+            let optimizer = AdamW::new(model.variables.all_vars(), settings).unwrap();
+            (
+                served,
+                model.train(&mut DistributedOptimizer::wrap(optimizer, &world, &model.variables), rank, size).unwrap(),
+            )
+        });
+        for (served, reduced) in &weights {
+            assert_eq!(*served, weights[0].0);
+            assert!(
+                served.iter().zip(reduced).all(|(one, other)| (one - other).abs() < 1e-5),
+                "{served:?} {reduced:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn rows_that_are_looked_up_get_their_gradients() -> std::result::Result<(), Box<dyn std::error::Error>> {
+    let (servers, mut model) = (servers::Servers::start(2, |_| {}), parameter_server::Model::new(Sgd::new(1.0)));
+    model.add_table("items", 2, Init::Uniform { bound: 0.0 }, 0, 0)?;
+    let mut optimizer = ServerOptimizer::declare(servers.client(), model, &VarMap::new())?;
+    let first = optimizer.lookup("items", &[5, 9, 5], &Device::Cpu)?;
+    let second = optimizer.lookup("items", &[9], &Device::Cpu)?;
+    optimizer.lookup("items", &[1], &Device::Cpu)?;
+    let factors = Tensor::new(&[[1f32, 2.0], [4.0, 8.0], [16.0, 32.0]], &Device::Cpu)?;
+    optimizer.backward_step(&((first * factors)?.sum_all()? + second.sum_all()?)?)?;
+    let rows = optimizer.lookup("items", &[1, 5, 9], &Device::Cpu)?;
+    assert_eq!(rows.to_vec2::<f32>()?, [[0.0, 0.0], [-17.0, -34.0], [-5.0, -9.0]]);
     Ok(())
 }

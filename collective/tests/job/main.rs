@@ -9,6 +9,7 @@ mod failure;
 mod gpu;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod parameter_server;
 mod processes;
 mod startup;
 mod threads;

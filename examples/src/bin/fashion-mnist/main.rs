@@ -3,19 +3,21 @@
 //! ```sh
 //! sirtaki run -np 2 -- fashion-mnist
 //! sirtaki run -np 4 --min-np 1 -- fashion-mnist    # goes on when workers are killed
+//! sirtaki run -np 2 --servers 1 -- fashion-mnist --strategy parameter-server
 //! ```
 
 mod allreduce;
 mod dataset;
 mod download;
 mod journal;
+mod parameter_server;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use candle_core::{Device, Module};
 use candle_nn::{Activation, VarBuilder, linear};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use crate::dataset::{CLASSES, Dataset, PIXELS};
 
@@ -23,10 +25,12 @@ use crate::dataset::{CLASSES, Dataset, PIXELS};
 #[derive(Parser)]
 #[command(name = "fashion-mnist")]
 struct Options {
+    #[arg(long, value_enum, default_value_t = Strategy::Allreduce)]
+    strategy: Strategy,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     epochs: u64,
-    /// Samples in each step, on all ranks together
-    #[arg(long, default_value_t = 128)]
+    /// Samples in each step, on all ranks together; with parameter servers, in each worker's gradient
+    #[arg(long, default_value_t = 128, default_value_if("strategy", "parameter-server", "64"))]
     batch_size: usize,
     /// At the start; it falls to zero by the end
     #[arg(long, default_value_t = 0.002)]
@@ -57,6 +61,14 @@ struct Options {
     mirror: String,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Strategy {
+    /// All ranks take each step together
+    Allreduce,
+    /// Workers push gradients at their own pace, in batches of 64, with an evaluation every 50 steps
+    ParameterServer,
+}
+
 impl Options {
     fn device(&self, local_rank: usize) -> Result<Device> {
         match self.device.as_str() {
@@ -74,7 +86,10 @@ fn main() -> Result<()> {
     download::missing_files(&folder, &options.mirror)?;
     let (train, test) = (Dataset::load(&folder, "train")?, Dataset::load(&folder, "t10k")?);
     ensure!((1..=train.len()).contains(&options.batch_size), "--batch-size must be from 1 to {}", train.len());
-    allreduce::train(&options, &train, &test)
+    match options.strategy {
+        Strategy::Allreduce => allreduce::train(&options, &train, &test),
+        Strategy::ParameterServer => parameter_server::train(&options, &train, &test),
+    }
 }
 
 fn model(variables: VarBuilder) -> Result<impl Module + use<>> {
