@@ -31,9 +31,21 @@ impl fmt::Display for Rank {
 
 /// A set of ranks whose size in memory grows with its gaps, not with its members.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Runs")]
 pub(crate) struct RankSet {
-    /// Half-open runs, ascending, none empty, and no two touching.
-    runs: SmallVec<[(u32, u32); 2]>,
+    /// Half-open, ascending, none empty, and no two touching.
+    runs: Runs,
+}
+
+type Runs = SmallVec<[(u32, u32); 2]>;
+
+impl TryFrom<Runs> for RankSet {
+    type Error = &'static str;
+
+    fn try_from(runs: Runs) -> Result<Self, Self::Error> {
+        let edges = runs.iter().flat_map(|&(start, end)| [start, end]).chain([MAX_RANKS as u32 + 1]);
+        if edges.is_sorted_by(|one, next| one < next) { Ok(Self { runs }) } else { Err("not a set of ranks") }
+    }
 }
 
 impl RankSet {

@@ -144,7 +144,11 @@ impl Decoder {
 mod tests {
     use std::io::Read;
 
+    use rand::prelude::*;
+
     use super::*;
+    use crate::error::Error;
+    use crate::rank::{MAX_RANKS, Rank};
     use crate::coordinator::negotiation::tests::allreduce;
 
     /// Sends one request across, and returns how many bytes that took.
@@ -180,6 +184,35 @@ mod tests {
         }
         assert_eq!(decoder.requests[0].len(), 1);
         assert!(send(&mut encoder, &mut decoder, named) <= 12);
+    }
+
+    #[test]
+    fn a_damaged_stream_gives_messages_or_an_error_and_never_a_panic() {
+        let (mut encoder, mut stream) = (Encoder::default(), Vec::new());
+        let (named, ranks) = (allreduce("fc1.weight", RankSet::all(9), 300), [1, 2, 7].map(Rank).into_iter().collect());
+        encoder.push(&Message::Have(named.clone(), ranks));
+        encoder.push(&Message::Run(vec![(named.clone(), true), (named.labelled(Label::Numbered(4)).into(), false)]));
+        encoder.push(&Message::Fail(named, Error::misuse("a cause")));
+        encoder.outbox.flush(|bytes| io::Write::write_vectored(&mut stream, bytes)).unwrap();
+
+        let (random, mut outcomes) = (&mut StdRng::seed_from_u64(0), [0; 2]);
+        for _ in 0..50_000 {
+            let mut bytes = stream.clone();
+            for _ in 0..random.random_range(1..4) {
+                let at = random.random_range(0..bytes.len() - 8);
+                let patch = [&[random.random()][..], &[0], &[0xff; 7], &[]].choose(random).unwrap().to_vec();
+                bytes.splice(at..at + random.random_range(0..2) * patch.len().max(1), patch);
+            }
+            let mut decoder = Decoder::default();
+            decoder.inbox.fill(|into| bytes.as_slice().read_vectored(into)).unwrap();
+            for outcome in std::iter::from_fn(|| decoder.take().transpose()).take(4) {
+                outcomes[usize::from(outcome.is_ok())] += 1;
+                if let Ok(Message::Have(request, ranks)) = outcome {
+                    assert!(ranks.len() <= MAX_RANKS && !format!("{request} {ranks}").is_empty());
+                }
+            }
+        }
+        assert!(outcomes.iter().all(|&count| count > 10_000), "{outcomes:?}");
     }
 
     #[test]

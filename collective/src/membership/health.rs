@@ -306,6 +306,21 @@ mod tests {
     }
 
     #[test]
+    fn all_of_4096_ranks_learn_of_one_that_freezes_after_others_have_left() {
+        let mut job = Simulation::new(4096, 0);
+        job.ranks.iter_mut().for_each(|health| health.timeout = Duration::from_secs(2));
+        let leavers = [0, 3, 1540, 4095];
+        leavers.into_iter().for_each(|rank| job.ranks[rank].leave(0, job.now));
+        job.run(Duration::from_secs(1));
+        job.frozen = RankSet::one(Rank(6));
+        job.run(Duration::from_secs(3));
+        for (rank, outcome) in job.outcomes.iter().enumerate().filter(|(rank, _)| *rank != 6) {
+            let blamed = outcome.as_ref().map(|failure| failure.as_ref().and_then(Error::rank));
+            assert_eq!(blamed, Some((!leavers.contains(&rank)).then_some(6)), "rank {rank}");
+        }
+    }
+
+    #[test]
     fn a_departure_does_not_excuse_a_silence() {
         let mut job = Simulation::new(3, 0);
         job.frozen = RankSet::one(Rank(2));

@@ -150,14 +150,38 @@ fn an_idle_job_has_no_timer_and_sends_nothing() {
     assert!(job.ranks.iter().all(|rank| rank.next_tick().is_none()) && job.sent.iter().all(|&count| count == 0));
 }
 
+/// In each step the ranks submit in their own orders and at their own times. One has a wrong shape, and some leave.
 #[test]
-fn no_rank_of_a_large_job_sends_more_than_its_degree() {
-    let mut job = Simulation::new(1024, 8, 0);
-    let request = allreduce("a", RankSet::all(1024), 1);
-    (0..1024).for_each(|rank| job.submit(rank, &request));
-    (0..80).for_each(|_| job.step(Duration::from_millis(1)));
-    assert!(job.logs.iter().all(|log| *log == [r#"allreduce "a""#]));
-    assert!(job.sent.iter().all(|&count| count <= 17));
+fn a_job_of_4096_ranks_agrees_on_the_order_with_few_messages_for_each_rank() {
+    const SIZE: usize = 4096;
+    let mut job = Simulation::new(SIZE, 8, 0);
+    let leavers: RankSet = [0, 8, 513, 4095].map(Rank).into_iter().collect();
+    let mut step = |ranks: &RankSet, odd_one: Option<usize>| {
+        let requests: Vec<_> = ["a", "b", "c"].map(|name| allreduce(name, ranks.clone(), 1)).into();
+        let mut due: Vec<_> = ranks.iter().flat_map(|rank| (0..3).map(move |index| (rank.index(), index))).collect();
+        due.shuffle(&mut job.random);
+        job.sent.fill(0);
+        job.logs.fill(Vec::new());
+        for wave in due.chunks(SIZE / 2) {
+            for &(rank, index) in wave {
+                let is_odd = Some(rank) == odd_one && index == 0;
+                job.submit(rank, &if is_odd { allreduce("a", ranks.clone(), 2) } else { requests[index].clone() });
+            }
+            job.step(Duration::from_millis(1));
+            if ranks.len() < SIZE {
+                leavers.iter().for_each(|rank| job.ranks[rank.index()].leave());
+            }
+        }
+        (0..120).for_each(|_| job.step(Duration::from_millis(1)));
+        let first = job.logs[1].clone();
+        assert!(first.len() == 3 && ranks.iter().all(|rank| job.logs[rank.index()] == first), "{first:?}");
+        assert!(ranks.len() == SIZE || leavers.iter().all(|rank| job.has_left[rank.index()]));
+        (first.concat(), job.sent.iter().copied().max().unwrap())
+    };
+    // Each operation is reported once, and ordered once for each of at most 16 children: that does not grow at all.
+    assert!(step(&RankSet::all(SIZE), None).1 <= 3 * 17);
+    assert!(step(&RankSet::all(SIZE), Some(2077)).0.contains("[2] on rank 2077 (worker-259)"));
+    assert!(!step(&RankSet::all(SIZE).without(&leavers), None).0.contains("failed"));
 }
 
 #[test]

@@ -321,7 +321,7 @@ impl Shared {
                 desk.break_generation(Error::misuse("this World is of an earlier generation of the job"));
                 (desk.job, desk.broken, desk.is_growing) = (None, None, false);
                 (desk.welcome, desk.progress.checkpoint) =
-                    (Some((welcome, rank)), checkpoint.max(desk.progress.checkpoint));
+                    (Some((Arc::unwrap_or_clone(welcome), rank)), checkpoint.max(desk.progress.checkpoint));
             }
             Down::Grow => desk.is_growing = true,
             Down::Dismiss => desk.is_dismissed = true,

@@ -1,5 +1,6 @@
 //! What a worker and its master tell each other.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -63,7 +64,7 @@ pub(super) enum Up {
 pub(super) enum Down {
     Heartbeat,
     Welcome {
-        welcome: Welcome,
+        welcome: Arc<Welcome>,
         rank: Rank,
         checkpoint: Option<u64>,
     },

@@ -432,3 +432,20 @@ fn whatever_the_faults_and_delays_the_job_finishes_and_keeps_the_latest_commit()
         assert_eq!(ended, Some(Ok(())), "seed {seed}");
     }
 }
+
+#[test]
+fn a_job_of_4096_workers_forms_again_with_a_few_messages_for_each() {
+    let (mut job, random) = (Job::new(Limits::new(2048, 4096)), &mut StdRng::seed_from_u64(0));
+    let mut names: Vec<_> = (0..4096).map(|index| index.to_string()).collect();
+    names.iter().for_each(|name| job.apply(name, Some(1)));
+    assert!(job.log()[0].starts_with("generation 0 has size 4096"));
+    job.told();
+    names.shuffle(random);
+    names.drain(..96).for_each(|name| job.exit(&name, Exit::Killed));
+    for (index, name) in names.iter().enumerate() {
+        job.apply(name, Some(if index == 3000 { 8 } else { 7 }));
+        (index % 500 == 0).then(|| job.quorum.decide(job.now));
+    }
+    assert!(job.log()[96].starts_with(&format!("generation 1 has size 4000; by rank: {},", names[3000])));
+    assert!(job.quorum.outgoing.len() <= 3 * 4096);
+}
