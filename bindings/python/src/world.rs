@@ -59,6 +59,14 @@ impl World {
         self.world.process_set(ranks).map(ProcessSet).map_err(raise)
     }
 
+    fn start_timeline(&self, py: Python<'_>, path: std::path::PathBuf) -> PyResult<()> {
+        py.detach(|| self.world.start_timeline(path)).map_err(raise)
+    }
+
+    fn stop_timeline(&self, py: Python<'_>) {
+        py.detach(|| self.world.stop_timeline());
+    }
+
     fn join(&self) -> PyResult<Pending> {
         Pending::new(self.world.start_join())
     }

@@ -7,7 +7,6 @@ import ctypes
 import operator
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -225,12 +224,15 @@ def rocm_built() -> bool:
 ccl_built = ddl_built = rocm_built
 
 
-def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
-    """Warns that Sirtaki writes no timeline."""
-    _state.for_query()
-    warnings.warn(f"Sirtaki writes no timeline, so {file_path} will not be made", stacklevel=2)
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Starts a trace of all ranks, in place of any that is on. Every rank calls this, and rank 0 writes the file.
+
+    There are no cycles to mark.
+    """
+    stop_timeline()
+    _state.for_query().world.start_timeline(os.fspath(file_path))
 
 
 def stop_timeline() -> None:
-    """Does nothing, since Sirtaki writes no timeline."""
-    _state.for_query()
+    """Ends the trace, as `shutdown` does. Every rank calls this."""
+    _state.for_query().world.stop_timeline()

@@ -22,7 +22,7 @@ _SWITCHES = {
 _WITHOUT_EFFECT = (
     "ADASUM_MPI_CHUNK_SIZE AUTOTUNE BATCH_D2D_MEMCOPIES CACHE_CAPACITY CCL_CACHE CYCLE_TIME DISABLE_GROUP_FUSION "
     "DISABLE_NVTX_RANGES ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS HIERARCHICAL_ALLGATHER LOG_ MPI_THREADS_DISABLE "
-    "NUM_NCCL_STREAMS THREAD_AFFINITY TIMELINE"
+    "NUM_NCCL_STREAMS THREAD_AFFINITY TIMELINE_MARK_CYCLES"
 )
 
 
@@ -36,6 +36,8 @@ def translate(environment: Mapping[str, str]) -> dict[str, str]:
     names = [name for name in _RENAMED if value(name) and (value(name) != "0" or name == "FUSION_THRESHOLD")]
     own = {_RENAMED[name]: environment[f"HOROVOD_{name}"] for name in names}
     own.update(setting for name, setting in _SWITCHES.items() if value(name) not in ("", "0", "false"))
+    if value("TIMELINE") not in ("", "dynamic"):
+        own["TIMELINE"] = environment["HOROVOD_TIMELINE"]
     if "gloo" in (value("CPU_OPERATIONS"), value("CONTROLLER")):
         own["TRANSPORT"] = "shm+tcp"
     return {f"SIRTAKI_{name}": text for name, text in own.items() if not environment.get(f"SIRTAKI_{name}")}

@@ -1,6 +1,7 @@
 """Starting and ending, handles, process sets, join and failures."""
 
 import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -15,10 +16,26 @@ import torch
 import horovod.torch as hvd
 import sirtaki
 from horovod.common.exceptions import HorovodInternalError
+from sirtaki._settings import translate
 
 
 def ones(*shape):
     return torch.ones(*shape or (2,))
+
+
+def test_a_timeline_has_all_ranks(tmp_path):
+    hvd.start_timeline(tmp_path / "timeline.json", mark_cycles=True)
+    hvd.allreduce(ones(), name="seen")
+    hvd.stop_timeline()
+    if hvd.rank() == 0:
+        events = json.loads((tmp_path / "timeline.json").read_text())
+        assert sum(event["name"] == "transfer" for event in events) >= hvd.size()
+        assert sum(event.get("args") == {"name": 'allreduce "seen"'} for event in events) == hvd.size()
+
+
+def test_horovods_variable_names_the_timeline_unless_it_is_a_mode():
+    assert translate({"HOROVOD_TIMELINE": "Trace.json"}) == {"SIRTAKI_TIMELINE": "Trace.json"}
+    assert translate({"HOROVOD_TIMELINE": "DYNAMIC"}) == {}
 
 
 def test_init_and_shutdown_may_be_repeated():
@@ -26,9 +43,6 @@ def test_init_and_shutdown_may_be_repeated():
     hvd.init()
     assert (hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (rank, size, 0, 1)
     assert hvd.is_homogeneous() and hvd.gloo_enabled() and not (hvd.mpi_enabled() or hvd.mpi_threads_supported())
-    with pytest.warns(UserWarning, match="no timeline"):
-        hvd.start_timeline("timeline.json")
-    hvd.stop_timeline()
     hvd.shutdown()
     hvd.shutdown()
     assert not hvd.is_initialized() and hvd.global_process_set.size() is None
