@@ -76,6 +76,8 @@ pub struct Client {
     client: ReentrantMutex<RefCell<ps::Client>>,
     /// What a signal's handler has raised during the call in progress.
     interruption: Arc<Mutex<Option<PyErr>>>,
+    /// A forked child would pass for the same worker, and may have inherited a lock that is taken.
+    process: u32,
 }
 
 impl Client {
@@ -84,6 +86,9 @@ impl Client {
         py: Python<'_>,
         mut action: impl FnMut(&mut ps::Client) -> sirtaki::Result<T> + Send,
     ) -> PyResult<T> {
+        if self.process != std::process::id() {
+            return Err(PyValueError::new_err("a forked child cannot use its parent's connection to the servers"));
+        }
         let mut attempt = || {
             let turn = self.client.try_lock_for(SLICE)?;
             let Ok(mut client) = turn.try_borrow_mut() else {
@@ -127,7 +132,7 @@ impl Client {
             }
             raised.lock().is_some()
         });
-        Ok(Self { client: ReentrantMutex::new(RefCell::new(client)), interruption })
+        Ok(Self { client: ReentrantMutex::new(RefCell::new(client)), interruption, process: std::process::id() })
     }
 
     #[staticmethod]

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import sirtaki.torch.parameter_server as ps
 from sirtaki.errors import MismatchError
@@ -258,6 +259,8 @@ def test_errors_are_for_their_caller_alone(servers):
     assert_close([good.table(IDS), good.dense.bias], [rows - 0.1, torch.tensor([bias - 0.1])])
     with pytest.raises(ValueError, match="groups are fixed"):
         optimizer.add_param_group({"params": [torch.zeros(1)]})
+    with pytest.raises(TypeError, match="save its state_dict"):
+        copy.deepcopy(optimizer)
     with pytest.raises(ValueError, match="give DistributedOptimizer a Data"):
         next(optimizer.job.batches())
 
@@ -297,6 +300,19 @@ def test_the_local_rank_is_the_launchers_slot(monkeypatch):
     assert ps.local_rank() == 0
     monkeypatch.setenv("SIRTAKI_SLOT", "3")
     assert ps.local_rank() == 3
+
+
+def test_a_data_loaders_children_neither_disturb_a_worker_nor_pass_for_it(servers):
+    servers.start()
+    table = ps.Embedding(2)
+    optimizer = sgd(table)
+    rows = table(IDS)
+    load = functools.partial(DataLoader, IDS, 2, num_workers=1, multiprocessing_context="fork")
+    for batch in load():
+        descend(optimizer, table(batch).sum())
+    with pytest.raises(ValueError, match="a forked child cannot"):
+        list(load(collate_fn=lambda ids: table(torch.stack(ids))))
+    assert_close(table(IDS), rows - 0.1)
 
 
 def test_ctrl_c_ends_a_wait_and_the_worker_can_go_on(servers):

@@ -30,6 +30,7 @@ class Embedding(nn.Module):
         # Those of the rows of `weight.grad`.
         self._ids = torch.empty(0, dtype=torch.int64)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: Tensor) -> Tensor:
         """The servers' present row for each of `ids`, along a new last dimension."""
         if ids.dtype not in (torch.int64, torch.int32):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor, nn, optim
@@ -56,6 +56,9 @@ class DistributedOptimizer(optim.Optimizer):
         if hasattr(self, "job"):
             raise ValueError("the servers' groups are fixed; add frozen parameters at the start, and unfreeze them")
         super().add_param_group(param_group)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a worker's optimizer cannot be copied or pickled; save its state_dict()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the groups' settings. The rest of the state is on the servers, and in their checkpoints."""
