@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import traceback
 from typing import Any, Callable, TypeVar
 
 from sirtaki import _basics, _sets, _state
@@ -63,9 +62,9 @@ class _Training:
                 else:
                     if self._finish():
                         return result
-            except Exception:
+            except Exception as error:
                 if not self.worker.should_rejoin():
-                    self.worker.fail(traceback.format_exc().rstrip())
+                    self.worker.fail(f"{type(error).__name__}: {error}")
                     raise
             begin = self._go_back
             self._rejoin()
