@@ -66,6 +66,10 @@ impl Worker {
         self.worker.wants_change()
     }
 
+    fn leave(&self) {
+        self.worker.leave();
+    }
+
     fn is_last(&self) -> bool {
         self.worker.is_last()
     }

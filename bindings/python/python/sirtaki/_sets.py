@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
-from sirtaki import _state
+from sirtaki import _native, _state
 
 
 class ProcessSet:
@@ -64,7 +64,20 @@ def register(job: _state.Job, process_set: ProcessSet) -> None:
     if any(known.ranks == ranks for known in job.sets if not (is_elastic and known is global_process_set)):
         raise ValueError(f"there is a process set of the ranks {ranks} already")
     process_set.process_set_id = job.free_set_ids.popleft() if job.free_set_ids else len(job.sets)
-    job.sets[process_set] = job.world.process_set(ranks)
+    members: Any = job.world.process_set(ranks)
+    if process_set is not global_process_set and len(ranks) == job.world.size:
+        members = _WithOwnNames(members)
+    job.sets[process_set] = members
+
+
+class _WithOwnNames:
+    """A set that has all the ranks of this generation, and so would share the names of the global one."""
+
+    def __init__(self, members: _native.ProcessSet) -> None:
+        self.members, self.barrier = members, members.barrier
+
+    def __getattr__(self, kind: str) -> Any:
+        return lambda name, *rest: getattr(self.members, kind)(name and f"{name} (in a set)", *rest)
 
 
 def unregister(job: _state.Job, process_set: ProcessSet) -> None:

@@ -42,7 +42,11 @@ def network(norm):
 def train(state):
     print(f"rank {hvd.rank()} of {hvd.size()} starts at step {state.steps}", flush=True)
     if pair.included():
-        assert hvd.allreduce(torch.ones(1), op=hvd.Sum, process_set=pair) == 2
+        sets = [pair, hvd.global_process_set]
+        handles = [hvd.allreduce_async_(torch.ones(1), name="one", op=hvd.Sum, process_set=it) for it in sets]
+        assert [hvd.synchronize(handle) for handle in handles] == [2, hvd.size()]
+    else:
+        hvd.allreduce_(torch.ones(1), name="one", op=hvd.Sum)
     assert state.size == hvd.size() and (pair.size() is None) == (hvd.size() == 1)
     while state.epoch < EPOCHS:
         for index, samples in enumerate(loader):

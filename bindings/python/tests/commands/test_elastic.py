@@ -65,7 +65,7 @@ def test_each_sample_counts_once_and_each_report_appears_once_when_rank_0_goes(t
 
 
 def test_the_last_worker_to_leave_writes_a_checkpoint_from_which_the_job_goes_on(tmp_path):
-    done = count(tmp_path, "os.kill(os.getpid(), signal.SIGTERM)", SIRTAKI_CHECKPOINT_DIR=tmp_path / "checkpoints")
+    done = count(tmp_path, "sirtaki.elastic.leave()", SIRTAKI_CHECKPOINT_DIR=tmp_path / "checkpoints")
     assert done.returncode == 0 and set(re.findall("counts (.*)", done.stdout)) == {"{1}"}, done
     assert starts(done)[:2] == [0, 6] and "resuming from checkpoint" in done.stderr, done
 

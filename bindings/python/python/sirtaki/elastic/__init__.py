@@ -13,9 +13,9 @@
 Each framework's module `elastic` has all this, and states for its models.
 """
 
-from sirtaki.elastic._loop import report, run
+from sirtaki.elastic._loop import leave, report, run
 from sirtaki.elastic._shards import Batch, Shards
 from sirtaki.elastic._states import ObjectState, State
 from sirtaki.errors import HostsUpdatedInterrupt
 
-__all__ = ["Batch", "HostsUpdatedInterrupt", "ObjectState", "Shards", "State", "report", "run"]
+__all__ = ["Batch", "HostsUpdatedInterrupt", "ObjectState", "Shards", "State", "leave", "report", "run"]

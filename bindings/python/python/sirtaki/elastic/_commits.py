@@ -39,7 +39,7 @@ class Commits:
         if self.checkpoints is not None:
             self._announce(self.checkpoints.written())
             if self.number % self.every == 0 and _basics.rank() == 0:
-                self.write(saved)
+                self._write(saved)
 
     def resume(self, load: Callable[[Any], None]) -> int | None:
         """Loads the last checkpoint and gives its number, if there is one."""
@@ -56,16 +56,16 @@ class Commits:
         self._announce(number)
         return number
 
-    def write(self, saved: Callable[[], Any]) -> None:
+    def _write(self, saved: Callable[[], Any]) -> None:
         if self.checkpoints is not None and self.number is not None:
             self.checkpoints.write_in_background(self.number, *_outline.encode(saved()))
 
-    def write_last(self, saved: Callable[[], Any]) -> None:
+    def write_now(self, saved: Callable[[], Any]) -> None:
         """Returns once the disk has the last commit."""
         if self.checkpoints is not None:
             self.checkpoints.wait()
-            if self.checkpoints.written() != self.number:
-                self.write(saved)
+            if self.number not in (self.checkpoints.written(), _worker().checkpoint()):
+                self._write(saved)
                 self.checkpoints.wait()
             self._announce(self.number)
 

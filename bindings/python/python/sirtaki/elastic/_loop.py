@@ -40,6 +40,15 @@ def report(subject: object, text: object) -> None:
     _state.for_query().worker.report(str(subject), str(text))
 
 
+def leave() -> None:
+    """Has this worker leave at the next commit, as SIGTERM does unless the program handles that itself.
+
+    Outside an elastic job it does nothing.
+    """
+    if _state.worker is not None:
+        _state.worker.leave()
+
+
 class _Training:
     def __init__(self, state: State) -> None:
         job = _state.for_operation()
@@ -64,7 +73,7 @@ class _Training:
                         return result
             except Exception as error:
                 if not self.worker.should_rejoin():
-                    self.worker.fail(f"{type(error).__name__}: {error}")
+                    self._fail(error)
                     raise
             begin = self._go_back
             self._rejoin()
@@ -101,14 +110,26 @@ class _Training:
         self.commits.set_number(number)
         if is_new:
             # This shows at once whether the state can be written, and lets a job that loses all workers start over.
-            self.commits.write(state._committed)
+            self.commits.write_now(state._committed)
 
     def _finish(self) -> bool:
         """Whether all ranks have finished."""
         any_rank(True, "(the end of training)")
         if _basics.rank() == 0:
-            self.commits.write_last(self.state._committed)
+            self.commits.write_now(self.state._committed)
         return self.worker.finish_training()
+
+    def _fail(self, error: Exception) -> None:
+        self.worker.fail(f"{type(error).__name__}: {error}")
+
+    def _hand_over(self) -> None:
+        """Keeps the state from being lost with a worker that leaves."""
+        try:
+            if self.worker.is_last():
+                self.commits.write_now(self.state._committed)
+        except Exception as error:
+            self._fail(error)
+            raise
 
     def _rejoin(self) -> None:
         if not self.worker.is_elastic:
@@ -118,8 +139,7 @@ class _Training:
         try:
             job = _state.Job(self.worker, self.worker.join())
         except SystemExit:
-            if self.worker.is_last():
-                self.commits.write_last(self.state._committed)
+            self._hand_over()
             raise
         # Their generation is over, but until they have noticed they may write to gradients and weights.
         for pending in stale:
