@@ -1,138 +1,131 @@
-"""Runs Sirtaki and its peers in turn, several rounds, and prints the ratios of their medians.
-
-    compare.py PEERS BINARIES [--rounds N] [--ranks N] [--suites sizes,resnet50] [--only NAME,NAME]
+"""Runs Sirtaki and its peers in turn, several rounds, and prints the ratios of their medians beside the targets.
 
 PEERS is the folder that `install` filled, and BINARIES holds release builds of `sirtaki` and `sirtaki-bench`, and
-the Python package in `python/`. The suite `mlp` is a step of training, for the contenders that work on PyTorch.
-Nothing else should run on the machine meanwhile.
+the Python package in `python/`. Rows with several hosts need root. Nothing else should run on the machine meanwhile.
+The exit status is 1 if a run failed; a missed target is only marked.
 """
 
 from __future__ import annotations
 
 import argparse
-import os
+import json
 import re
-import statistics
+import shlex
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import tempfile
+import time
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-WORKLOADS = {path.stem: path for path in sorted((HERE.parent / "workloads").glob("*.tsv"))}
-TORCH_SCRIPT = str(HERE / "torch_allreduce.py")
-RUN_SECONDS = 600
-
-# Microseconds by contender and case, one for each round.
-Times = dict[str, dict[str, list[float]]]
+from contenders import FAMILIES, ON_PYTORCH, Commands, case_names
+from jobs import HERE, WORKLOADS, Job, Layout, Times
+from report import print_rows, print_suites
+from rows import ROWS
 
 
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    family: str
-    command: list[str]
-    variables: dict[str, str] = field(default_factory=dict)
-    workload_flag: tuple[str, ...] = ()
-
-    def run(self, suite: str) -> dict[str, float]:
-        workload = WORKLOADS.get(suite)
-        command = [*self.command, *([*self.workload_flag, str(workload)] if workload else [])]
-        if suite == "mlp":
-            if TORCH_SCRIPT not in command:
-                return {}
-            command[command.index(TORCH_SCRIPT)] = str(HERE / "torch_training.py")
-        done = subprocess.run(
-            command, env=os.environ | self.variables, capture_output=True, text=True, timeout=RUN_SECONDS, check=False
-        )
-        rows = re.findall(r"(\w+)\t([\d.]+)$", done.stdout, re.MULTILINE)
-        if done.returncode != 0 or not rows:
-            sys.exit(f"{self.name} failed: {' '.join(command)}\n{done.stdout}{done.stderr}")
-        return {workload.stem if workload else case: float(time) for case, time in rows}
+def run(job: Job, commands: Commands, seconds: int) -> dict[str, float] | None:
+    command = ["timeout", "--verbose", "--foreground", "--kill-after=5", str(seconds), *commands.of(job)]
+    # Files, because a pipe would stay open for as long as any stray rank lived.
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)
+        output.seek(0)
+        errors.seek(0)
+        printed = output.read()
+        if status == 0 and (cases := re.findall(r"(\w+)\t([\d.]+)$", printed, re.MULTILINE)):
+            return {case_names(job).get(case, case): float(value) for case, value in cases}
+        print(f"{job} failed with status {status}: {shlex.join(command)}\n{printed}{errors.read()}", file=sys.stderr)
+    return None
 
 
-def contenders(peers: Path, binaries: Path, ranks: int) -> list[Contender]:
-    count = ["-np", str(ranks)]
-    run = [f"{binaries}/sirtaki", "run", *count]
-    ours = [*run, f"{binaries}/sirtaki-bench", "--format", "tsv", "--api"]
-    open_mpi = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    intel = {"I_MPI_ROOT": f"{peers}/impi", "I_MPI_FABRICS": "shm", "PATH": f"{peers}/impi/bin:{os.environ['PATH']}"}
-    script, package = TORCH_SCRIPT, {"PYTHONPATH": f"{binaries}/python"}
-    mpich = [f"{peers}/hvd/bin/mpirun", *count]
-    torchrun = [f"{peers}/torch/bin/torchrun", "--master-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
-    return [
-        Contender("communicator", "Sirtaki", [*ours, "communicator"], workload_flag=("--workload",)),
-        Contender("openmpi4", "MPI", ["mpirun.openmpi", "--oversubscribe", *count, f"{peers}/b_ompi4"], open_mpi),
-        Contender(
-            "openmpi5", "MPI", [f"{peers}/ompi5/bin/mpirun", "--oversubscribe", *count, f"{peers}/b_ompi5"], open_mpi
-        ),
-        Contender("coordinator", "Sirtaki", [*ours, "coordinator"], workload_flag=("--workload",)),
-        Contender("mpich", "MPI", [*mpich, f"{peers}/b_mpich"]),
-        Contender("intelmpi", "MPI", [f"{peers}/impi/bin/mpiexec.hydra", *count, f"{peers}/b_impi"], intel),
-        Contender("horovod", "Horovod", [*mpich, f"{peers}/hvd/bin/python", script, "horovod.torch"]),
-        Contender("on-horovods-torch", "Sirtaki", [*run, f"{peers}/hvd/bin/python", script, "sirtaki.torch"], package),
-        Contender("gloo", "gloo", [*torchrun, script, "gloo"], {"GLOO_SOCKET_IFNAME": "lo"}),
-        Contender("on-gloos-torch", "Sirtaki", [*run, f"{peers}/torch/bin/python", script, "sirtaki.torch"], package),
-    ]
+def measure(jobs: list[Job], commands: Commands, rounds: int, seconds: int, file: Path) -> list[Job]:
+    """Keeps the times in `file` as they come. Returns the jobs that failed, which are not tried again."""
+    # Jobs that are compared with each other run close together.
+    groups: dict[object, list[Job]] = {}
+    for job in dict.fromkeys(jobs):
+        groups.setdefault((job.layout, job.suite, job.op), []).append(job)
+    times: Times = {}
+    failed = []
+    file.write_text(json.dumps(times))
+    for number in range(1, rounds + 1):
+        for job in (job for group in groups.values() for job in group):
+            # A count is not noisy.
+            if job in failed or (job.suite == "connections" and number > 1):
+                continue
+            start = time.monotonic()
+            if cases := run(job, commands, seconds):
+                times.setdefault(str(job), []).append(cases)
+                file.write_text(json.dumps(times, indent=1))
+                print(f"round {number} of {rounds}: {time.monotonic() - start:4.1f} s, {job}", file=sys.stderr)
+            else:
+                failed.append(job)
+    return failed
 
 
-def print_table(title: str, columns: dict[str, dict[str, float]], digits: Callable[[float], int]) -> None:
-    print(f"\n{title}\n\n| case | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    for case in dict.fromkeys(case for column in columns.values() for case in column):
-        cells = (f"{column[case]:,.{digits(column[case])}f}" if case in column else "" for column in columns.values())
-        print(f"| {case} | {' | '.join(cells)} |")
+def add_names(group: argparse._ArgumentGroup, flag: str, known: list[str], purpose: str) -> None:
+    def parse(text: str) -> list[str]:
+        names = [name.strip() for name in text.split(",")]
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return names
+
+    group.add_argument(flag, type=parse, metavar="NAME,NAME", help=f"{purpose}: any of {', '.join(known)}")
 
 
-def report(entrants: list[Contender], times: Times) -> None:
-    def typical(contender: Contender, rounds: list[float]) -> float:
-        # Horovod's spinning threads make its time vary several times over, so it is given its best round.
-        return min(rounds) if contender.family == "Horovod" else statistics.median(rounds)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
-    medians = {it.name: {case: typical(it, rounds) for case, rounds in times[it.name].items()} for it in entrants}
-    print_table("Microseconds (median round; Horovod's best)", medians, lambda value: 2 if value < 100 else 0)
 
-    ratios: dict[str, dict[str, float]] = {}
-    for ours in (it.name for it in entrants if it.family == "Sirtaki"):
-        for family in dict.fromkeys(it.family for it in entrants if it.family != "Sirtaki"):
-            rivals = [medians[it.name] for it in entrants if it.family == family]
-            cases = [case for case in medians[ours] if case in rivals[0]]
-            column = {case: min(rival[case] for rival in rivals) / medians[ours][case] for case in cases}
-            for group, is_in in [("sizes", str.isdigit), ("workloads", WORKLOADS.__contains__)]:
-                if members := [column[case] for case in cases if is_in(case)]:
-                    column[f"{group}, geometric mean"] = statistics.geometric_mean(members)
-            ratios[f"{ours} / {family}"] = column
-    if ratios:
-        print_table(
-            "How many times as fast as the fastest of each family", ratios, lambda value: 2 if value < 10 else 0
-        )
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("peers", type=Path, metavar="PEERS")
+    parser.add_argument("binaries", type=Path, metavar="BINARIES")
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--timeout", type=positive, default=180, metavar="SECONDS", help="for each run")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="draw bus bandwidth against size")
+    times = parser.add_mutually_exclusive_group()
+    times.add_argument("--save", type=Path, metavar="FILE.json", help="keep every round's times")
+    times.add_argument("--load", type=Path, metavar="FILE.json", help="report on saved times, and run nothing")
+    add_names(parser.add_argument_group("the targets"), "--rows", list(ROWS), "by default all")
+    suites = parser.add_argument_group("a table without targets, instead of the rows unless --rows is given too")
+    add_names(suites, "--suites", ["sizes", "mlp", *WORKLOADS], "by default sizes,resnet50; mlp is a training step")
+    add_names(suites, "--only", list(FAMILIES), "the contenders to run")
+    suites.add_argument("--ranks", type=positive, help="by default 2")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("peers", type=Path)
-    parser.add_argument("binaries", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--suites", default="sizes,resnet50", help=f"any of sizes, mlp, {', '.join(WORKLOADS)}")
-    parser.add_argument("--only", help="the contenders to run")
+    parser = make_parser()
     options = parser.parse_args()
-
-    everyone = {it.name: it for it in contenders(options.peers.resolve(), options.binaries.resolve(), options.ranks)}
-    names, suites = options.only.split(",") if options.only else list(everyone), options.suites.split(",")
-    for chosen, known in [(names, list(everyone)), (suites, ["sizes", "mlp", *WORKLOADS])]:
-        if unknown := [name for name in chosen if name not in known]:
-            parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
-
-    times: Times = defaultdict(lambda: defaultdict(list))
-    for number in range(options.rounds):
-        print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
-        for suite in suites:
-            for name in names:
-                for case, time in everyone[name].run(suite).items():
-                    times[name][case].append(time)
-    report([everyone[name] for name in names], times)
+    has_suites = options.suites or options.only or options.ranks
+    rows = {name: ROWS[name] for name in options.rows or ([] if has_suites else ROWS)}
+    suite_jobs = [
+        Job(name, suite, Layout(1, options.ranks or 2))
+        for suite in (options.suites or ["sizes", "resnet50"] if has_suites else [])
+        for name in options.only or FAMILIES
+        if suite != "mlp" or name in ON_PYTORCH
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        commands = Commands(options.peers.resolve(), options.binaries.resolve(), Path(scratch))
+        file, failed = options.load or options.save or commands.scratch / "times.json", []
+        try:
+            if not options.load:
+                jobs = [job for row in rows.values() for job in row.jobs] + suite_jobs
+                failed = measure(jobs, commands, options.rounds, options.timeout, file)
+            times = json.loads(file.read_text())
+        except (OSError, json.JSONDecodeError) as error:
+            parser.error(f"{file}: {error}")
+        if suite_jobs:
+            print_suites(suite_jobs, times)
+        if rows:
+            print_rows(rows, times)
+        if options.plot and subprocess.call(
+            [commands.peers / "torch/bin/python", HERE / "plot.py", file, options.plot]
+        ):
+            sys.exit(1)
+    if failed:
+        sys.exit("\n".join(f"failed: {job}" for job in failed))
 
 
 if __name__ == "__main__":

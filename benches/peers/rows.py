@@ -1,0 +1,167 @@
+"""The speed targets: which jobs each row compares, and what their ratios must be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from jobs import GENERATED, KIB, MIB, SIZES, WORKLOADS, Job, Layout, Times, typical
+
+MPIS = ("openmpi4", "openmpi5", "mpich", "intelmpi")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """In each case, how many times as fast `ours` is as the fastest of `rivals`, or for a cost how many times as slow."""
+
+    title: str
+    ours: list[Job]
+    rivals: list[Job]
+    mean: float | None = None  # the target for the geometric mean of the cases
+    each: float | None = None  # the target for every case
+    is_cost: bool = False
+    factor: float = 1
+
+    def ratios(self, times: Times) -> dict[str, float]:
+        rivals, ratios = [typical(times, job) for job in self.rivals], {}
+        for job in self.ours:
+            for case, ours in typical(times, job).items():
+                if theirs := [rival[case] for rival in rivals if case in rival]:
+                    ratios[case] = self.factor * (ours / min(theirs) if self.is_cost else min(theirs) / ours)
+        return ratios
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    comparisons: list[Comparison]
+    note: str = ""
+    unit: str = "Microseconds"
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(dict.fromkeys(job for each in self.comparisons for job in each.ours + each.rivals))
+
+
+def by(contenders: tuple[str, ...], *jobs: Job) -> list[Job]:
+    """The same jobs, done by others."""
+    return [replace(job, contender=contender) for job in jobs for contender in contenders]
+
+
+def shaped(hosts: int, ranks_per_host: int = 1, size: int = 64 * MIB) -> Job:
+    return Job("communicator", layout=Layout(hosts, ranks_per_host, "1gbit"), sizes=(size,), timed_rounds=3)
+
+
+ONE_HOST = Job("communicator")
+MODELS = [Job("coordinator", name) for name in WORKLOADS]
+CROWDED = Job("communicator", layout=Layout(1, 8, cores=2), sizes=SIZES[:-1], timed_rounds=20)
+TCP = Job("communicator", layout=Layout(2, 1, "unshaped"))
+TWO_BY_TWO = shaped(2, 2, 16 * MIB)
+
+
+def workloads() -> list[Comparison]:
+    large = [job for job in MODELS if job.suite in ("resnet50", "maskrcnn")]
+    return [
+        Comparison("speed against the fastest MPI", MODELS, by(MPIS, *MODELS), mean=1.8, each=1.35),
+        Comparison("time against one in-place pass", large, by(("pass",), *large), each=1.6, is_cost=True),
+    ]
+
+
+def tcp() -> list[Comparison]:
+    return [
+        Comparison("speed against the faster Open MPI", [TCP], by(("openmpi4", "openmpi5"), TCP), mean=1),
+        Comparison("speed against gloo", [TCP], by(("gloo",), TCP), mean=2),
+    ]
+
+
+def shaped_links(hosts: int) -> list[Comparison]:
+    job, stream = shaped(hosts), by(("stream",), shaped(2))
+    return [
+        Comparison(f"{hosts} hosts: bus bandwidth / stream's", [job], stream, each=0.95, factor=job.layout.bus_factor),
+        Comparison(
+            f"{hosts} hosts: speed with f16 against without", [replace(job, compression="f16")], [job], each=1.8
+        ),
+    ]
+
+
+def hierarchical() -> Comparison:
+    ours, ring = replace(TWO_BY_TWO, algorithm="hierarchical"), replace(TWO_BY_TWO, algorithm="ring")
+    return Comparison("speed against the flat ring", [ours], [ring], each=1.35)
+
+
+def collective(op: str) -> Comparison:
+    job = replace(ONE_HOST, op=op)
+    return Comparison(f"{op}: speed against the fastest MPI", [job], by(MPIS, job), mean=1)
+
+
+def cost_model(title: str, *jobs: Job) -> Comparison:
+    # With one rank on each host the hierarchical schedule is the ring.
+    algorithms = ["ring", "halving-doubling", *(["hierarchical"] if jobs[0].layout.ranks_per_host > 1 else [])]
+    forced = [replace(job, algorithm=algorithm) for job in jobs for algorithm in algorithms]
+    return Comparison(f"{title}: time against the best", list(jobs), forced, each=1.1, is_cost=True)
+
+
+def timeline(job: Job) -> Comparison:
+    return Comparison(f"{job.suite}: time against none", [replace(job, timeline=True)], [job], each=1.02, is_cost=True)
+
+
+def connections() -> list[Comparison]:
+    def on(hosts: int) -> list[Job]:
+        # A size for each algorithm that the cost model may choose, and enough rounds for a small job to be seen.
+        layout, sizes = Layout(hosts, 4, "unshaped"), (KIB, 256 * KIB, 8 * MIB)
+        return [Job("coordinator", "connections", layout, sizes=sizes, timed_rounds=80 // hosts)]
+
+    return [
+        Comparison("16 processes against 4", on(4), on(1), is_cost=True),
+        # The logarithm of the number of hosts doubles, where the number itself grows 4 times.
+        Comparison("64 processes against 16", on(16), on(4), each=2, is_cost=True),
+    ]
+
+
+def tensors() -> Comparison:
+    few, many = (Job("coordinator", suite, timed_rounds=5) for suite in GENERATED)
+    return Comparison("time for 100,000 against 10,000", [many], [few], each=12, is_cost=True)
+
+
+ROWS = {
+    "sizes": Row(
+        "One host, 2 ranks", [Comparison("speed against the fastest MPI", [ONE_HOST], by(MPIS, ONE_HOST), mean=2.5)]
+    ),
+    "workloads": Row("The model workloads through the coordinator", workloads()),
+    "crowded": Row(
+        "8 ranks on 2 cores, with the MPIs set to yield when idle",
+        [Comparison("speed against the fastest MPI", [CROWDED], by(("openmpi4", "openmpi5", "intelmpi"), CROWDED), 3)],
+        note="MPICH is left out: whatever its settings, its ch4 device spins through each time slice.",
+    ),
+    "tcp": Row("2 hosts over TCP", tcp()),
+    "shaped": Row("2 and 4 hosts on links of 1 Gbit/s", shaped_links(2) + shaped_links(4)),
+    "hierarchical": Row("2 hosts of 2 ranks on links of 1 Gbit/s", [hierarchical()]),
+    "collectives": Row(
+        "The other collectives", [collective(op) for op in ("broadcast", "allgather", "reducescatter", "alltoall")]
+    ),
+    "bf16": Row(
+        "bf16 against f32 for the same elements",
+        [Comparison("speed against f32", [replace(ONE_HOST, dtype="bf16")], [ONE_HOST], each=1)],
+        note="The sizes are those of the elements as f32.",
+    ),
+    "cost-model": Row(
+        "The cost model's choice against each forced algorithm",
+        [
+            cost_model("sizes", ONE_HOST),
+            cost_model("workloads", *MODELS),
+            cost_model("crowded", CROWDED),
+            cost_model("tcp", TCP),
+            cost_model("2 shaped hosts", shaped(2)),
+            cost_model("4 shaped hosts", shaped(4)),
+            cost_model("2 shaped hosts of 2", TWO_BY_TWO),
+        ],
+    ),
+    "timeline": Row(
+        "The cost of the timeline", [timeline(Job("coordinator", "resnet50")), timeline(Job("on-gloos-torch", "mlp"))]
+    ),
+    "connections": Row(
+        "Up to 64 processes in 16 namespaces, with checked results",
+        connections(),
+        unit="The most TCP connections of any rank",
+    ),
+    "tensors": Row("A step of many small tensors", [tensors()], note="The target is about 10; 12 allows for caches."),
+}
