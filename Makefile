@@ -58,14 +58,14 @@ test-tensorflow: python-module
 test-wheel: test-packages
 	scripts/test-wheel
 
-# Needs root. MPIJOB_CRD may name a file with Kubeflow's definition of MPIJob, to validate against.
+# Needs root. KUBEFLOW_CRDS may name a folder with Kubeflow's mpijobs.yaml and tfjobs.yaml, to validate against.
 test-cluster: test-packages
 	$(call TEST_WITH,mpich) --no-run
 	$(call TEST_WITH,openmpi) --no-run
 	scripts/cluster/cluster with sh -ec '\
 		$(call TEST_WITH,mpich) -- --ignored over_ssh::mpirun; \
-		$(call TEST_WITH,openmpi) -- --ignored over_ssh on_cluster $(if $(MPIJOB_CRD),,--skip kubeflow)'
-	$(if $(MPIJOB_CRD),,@echo "NOT TESTED: MPIJobs against Kubeflow's definition, since MPIJOB_CRD is not set")
+		$(call TEST_WITH,openmpi) -- --ignored over_ssh on_cluster $(if $(KUBEFLOW_CRDS),,--skip kubeflow)'
+	$(if $(KUBEFLOW_CRDS),,@echo "NOT TESTED: MPIJobs and TFJobs, since KUBEFLOW_CRDS is not set")
 
 test-terraform:
 	scripts/test-terraform

@@ -30,7 +30,8 @@ metadata:
 rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, delete]}
   - {apiGroups: [batch], resources: [jobs/finalizers], verbs: [update]}
-  - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [create, get, list, delete]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs, tfjobs], verbs: [create, get, list, delete]}
+  - {apiGroups: [kubeflow.org], resources: [tfjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [services, secrets], verbs: [create]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}

@@ -50,6 +50,28 @@ fn a_master_gets_the_workers_settings_but_not_their_resources_or_secrets() {
 }
 
 #[test]
+fn servers_have_their_own_resources_and_the_jobs_settings() {
+    let flags =
+        "--image i --strategy parameter-server --servers 2 --workers 3 --gpus 1 --server-memory 64Gi --epochs 5";
+    let job = &objects(&format!("ads {flags} -- train"), &[])[0];
+    let [server, worker] = ["server", "worker"].map(|role| template(job, role));
+    assert_eq!(server["containers"][0]["resources"], json!({"limits": {"memory": "64Gi"}}));
+    assert_eq!(worker["containers"][0]["resources"], json!({"limits": {"nvidia.com/gpu": "1"}}));
+    assert_eq!(server["containers"][0]["command"], json!(["sirtaki", "server", "--index", "$(INDEX)", "--epochs=5"]));
+    assert_eq!(variable(&worker, "SIRTAKI_SERVERS").unwrap(), "ads-server-0.ads:29400,ads-server-1.ads:29400");
+
+    let roles = |flags: &str| {
+        let job = &objects(&format!("ads --kind tfjob {flags} -- train"), &[])[0];
+        let roles = job["spec"]["tfReplicaSpecs"].as_object().unwrap().iter();
+        let mut roles = Vec::from_iter(roles.map(|(role, it)| format!("{role} {}", it["replicas"])));
+        roles.sort();
+        roles
+    };
+    assert_eq!(roles(&format!("{flags} --chief --evaluator")), ["Chief 1", "Evaluator 1", "PS 2", "Worker 3"]);
+    assert_eq!(roles("--image i --workers 2"), ["Worker 2"]);
+}
+
+#[test]
 fn the_workers_of_a_pod_leave_when_one_fails() {
     let script = r#"[ $SIRTAKI_SLOT = 0 ] || { until [ -e "$0" ]; do sleep 0.01; done; exit 3; }
                     trap 'echo $SIRTAKI_WORKER leaves; exit' TERM; : >"$0"; while :; do sleep 0.01; done"#;
@@ -76,6 +98,16 @@ fn what_a_cluster_would_accept_and_fail_on_is_refused() {
         ("a --max-workers 2 --kind mpijob", "only --kind job can be elastic"),
         ("a --master-cpu 1", "give --min-workers or --max-workers"),
         (&format!("{long}aaa --max-workers 2"), "-master would have more than 63"),
+        ("a --servers 0", "--servers is from 1 to 256"),
+        ("a --epochs 2", "need --strategy parameter-server"),
+        ("a --strategy allreduce --servers 1", "need --strategy parameter-server"),
+        ("a --servers 1 --kind mpijob", "an MPIJob has no parameter servers"),
+        ("a --servers 1 --reset-limit 1", "is for --strategy allreduce"),
+        ("a --servers 1 -e SIRTAKI_SERVERS=b:1", "SIRTAKI_SERVERS is set by the job itself"),
+        ("a --chief", "only a TFJob has"),
+        ("a --kind tfjob --gpus 2", "one rank in each pod"),
+        (&format!("{long} --servers 11"), "-server-10 would have more than 63"),
+        (&format!("{long} --kind tfjob --evaluator"), "-evaluator-0 would have more than 63"),
         ("a --slots 0", "from 1 to 1024 ranks"),
         ("a --memory 1GB", "such as 512Mi"),
         ("a --memory 512m", "such as 512Mi"),

@@ -73,7 +73,8 @@ start apiserver kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-addre
   --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key --kubelet-preferred-address-types=InternalIP
 await kubectl get --raw /readyz
 start kcm kube-controller-manager --kubeconfig=admin.conf --leader-elect=false --secure-port=0 \
-  --service-account-private-key-file=sa.key --root-ca-file=ca.crt --flex-volume-plugin-dir=$STATE/flex
+  --service-account-private-key-file=sa.key --root-ca-file=ca.crt --flex-volume-plugin-dir=$STATE/flex \
+  --pvclaimbinder-sync-period=1s
 start scheduler kube-scheduler --kubeconfig=admin.conf --leader-elect=false --secure-port=0
 await kubectl get sa default
 

@@ -12,7 +12,7 @@ use sirtaki::{Communicator, Config, Op, Rendezvous};
 
 use super::{Namespace, block_on, print};
 use crate::cluster::Cluster;
-use crate::jobs::{has_mpi_jobs, unless};
+use crate::jobs::{Kind, unless};
 use crate::quantity;
 use crate::run::mpirun::Flavor;
 
@@ -69,7 +69,8 @@ impl Options {
         show("rights", rights(&cluster).await)?;
         show("GPU nodes", gpu_nodes(&cluster).await)?;
         let absent = "only --kind mpijob needs it; install Kubeflow's mpi-operator";
-        let version = has_mpi_jobs(&cluster).await.and_then(|has| has.then(|| "v2beta1".to_owned()).context(absent));
+        let version =
+            Kind::MpiJob.is_served(&cluster).await.and_then(|has| has.then(|| "v2beta1".to_owned()).context(absent));
         show("MPIJob", version).map(drop)
     }
 }

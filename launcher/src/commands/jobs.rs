@@ -37,10 +37,14 @@ pub struct Submit {
 impl Submit {
     pub fn run(self) -> Result<()> {
         self.spec.validate()?;
-        if self.spec.has_master() && !self.spec.has_checkpoints() {
-            say(
-                "without --checkpoints, the job starts over if it loses its master, and fails if it loses every worker",
-            );
+        match self.spec.has_checkpoints() {
+            false if self.spec.servers() > 0 => say("without --checkpoints, the job fails if it loses a server"),
+            false if self.spec.has_master() => {
+                say(
+                    "without --checkpoints, the job starts over if it loses its master, and fails if it loses every worker",
+                );
+            }
+            _ => {}
         }
         let mut objects = manifest::objects(&self.spec, &Token::generate()?);
         if self.dry_run {

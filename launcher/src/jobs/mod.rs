@@ -35,21 +35,34 @@ pub enum Kind {
     /// A Kubeflow MPIJob (v2beta1); the image needs sirtaki, mpirun and sshd
     #[value(name = "mpijob")]
     MpiJob,
+    /// A Kubeflow TFJob (v1), with one rank in each pod
+    #[value(name = "tfjob")]
+    TfJob,
 }
 
 impl Kind {
-    const ALL: [Self; 2] = [Self::Job, Self::MpiJob];
+    const ALL: [Self; 3] = [Self::Job, Self::MpiJob, Self::TfJob];
 
     fn name(self) -> &'static str {
-        if self == Self::Job { "Job" } else { "MPIJob" }
+        ["Job", "MPIJob", "TFJob"][self as usize]
+    }
+
+    fn api_version(self) -> &'static str {
+        ["batch/v1", "kubeflow.org/v2beta1", "kubeflow.org/v1"][self as usize]
     }
 
     fn operator(self) -> Option<&'static str> {
-        (self == Self::MpiJob).then_some("mpi-operator")
+        [None, Some("mpi-operator"), Some("training-operator")][self as usize]
     }
 
     pub fn api(self, cluster: &Cluster) -> Api<DynamicObject> {
-        api(cluster, if self == Self::Job { "batch/v1" } else { "kubeflow.org/v2beta1" }, self.name())
+        api(cluster, self.api_version(), self.name())
+    }
+
+    pub async fn is_served(self, cluster: &Cluster) -> Result<bool> {
+        let request = unless(&[404], cluster.client.list_api_group_resources(self.api_version()));
+        let kinds = cluster.ask(&format!("look for {}s", self.name()), request).await?;
+        Ok(kinds.is_some_and(|kinds| kinds.resources.iter().any(|it| it.kind == self.name())))
     }
 }
 
@@ -102,9 +115,9 @@ impl Job {
         Ok(jobs)
     }
 
-    /// Someone who has no use for MPIJobs needs no right to them.
+    /// Someone who has no use for Kubeflow's kinds needs no right to them.
     fn absent(kind: Kind) -> &'static [u16] {
-        if kind == Kind::MpiJob { &[403, 404] } else { &[404] }
+        if kind == Kind::Job { &[404] } else { &[403, 404] }
     }
 
     /// Makes all of `objects` or none. The first is the job, and owns the others, so they go when it goes.
@@ -117,10 +130,11 @@ impl Job {
             bail!(
                 "the namespace {namespace} has a job {name} already; choose another name, or run `sirtaki delete {name}`"
             );
-        } else if kind == Kind::MpiJob {
+        } else if let Some(operator) = kind.operator() {
+            let (name, version) = (kind.name(), kind.api_version());
             ensure!(
-                has_mpi_jobs(cluster).await?,
-                "the cluster has no MPIJob of version v2beta1; install Kubeflow's mpi-operator, or leave out --kind"
+                kind.is_served(cluster).await?,
+                "the cluster has no {name} of {version}; install Kubeflow's {operator}, or leave out --kind"
             );
         }
         let job = Self { kind, object: create(cluster, &first).await? };
@@ -199,12 +213,6 @@ impl Job {
     fn pod_query(&self) -> Result<Query> {
         Ok(Query::new().selector(self.pod_selector().parse()?))
     }
-}
-
-pub async fn has_mpi_jobs(cluster: &Cluster) -> Result<bool> {
-    let request = unless(&[404], cluster.client.list_api_group_resources("kubeflow.org/v2beta1"));
-    let kinds = cluster.ask("look for MPIJobs", request).await?;
-    Ok(kinds.is_some_and(|kinds| kinds.resources.iter().any(|it| it.kind == Kind::MpiJob.name())))
 }
 
 async fn create(cluster: &Cluster, object: &Value) -> Result<DynamicObject> {

@@ -24,6 +24,7 @@ pub struct Plan {
     /// In pods.
     pub workers: RangeInclusive<usize>,
     pub slots: usize,
+    /// With none, the workers train by allreduce.
     pub servers: usize,
     pub timeout: Duration,
     pub resets: Option<u64>,
@@ -57,9 +58,15 @@ impl Note for Term {
 pub struct Progress {
     /// Its pod.
     pub master: String,
-    pub training: sirtaki::training::Status,
+    /// How far the training is, once it has begun.
+    pub summary: Option<String>,
+    pub last_report: Option<String>,
+    /// The workers of the generation.
+    pub ranks: Vec<String>,
     /// Why the last pod that it tried to make was refused.
     pub refusal: Option<String>,
+    /// The job needs no more workers.
+    pub is_finishing: bool,
     pub outcome: Option<Result<(), String>>,
 }
 

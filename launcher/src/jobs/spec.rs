@@ -7,10 +7,15 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::Kind;
+use super::master::server_host;
 use crate::commands::duration;
+use crate::commands::server::JobOptions;
 use crate::hostfile::MAX_SLOTS;
 use crate::quantity;
 use crate::run::{MAX_LOCAL_RANKS, RESERVED_VARIABLES};
+
+/// All their addresses have to fit in a variable, and twice in the Job's annotations.
+const MAX_SERVERS: usize = 256;
 
 pub const CHECKPOINT_VARIABLE: &str = "SIRTAKI_CHECKPOINT_DIR";
 
@@ -74,11 +79,45 @@ pub struct Spec {
     pub pull_secret: Vec<String>,
     #[arg(long, value_enum, default_value = "job")]
     pub kind: Kind,
+    /// Give a TFJob a chief besides its workers
+    #[arg(long)]
+    pub chief: bool,
+    /// Give a TFJob an evaluator
+    #[arg(long)]
+    pub evaluator: bool,
+    /// [default: parameter-server with --servers, else allreduce]
+    #[arg(long, value_enum)]
+    strategy: Option<Strategy>,
     /// The program that every rank runs, and its arguments
     #[arg(last = true, required = true)]
     pub command: Vec<String>,
     #[command(flatten, next_help_heading = "Elastic jobs, whose master pod makes and replaces the others")]
     pub elastic: Elastic,
+    #[command(flatten, next_help_heading = "Parameter servers")]
+    pub servers: Servers,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Strategy {
+    /// Every worker holds the model
+    Allreduce,
+    /// Server pods hold it, and the job is elastic
+    ParameterServer,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+pub struct Servers {
+    /// The number of server pods [default: 1]
+    #[arg(long, value_name = "S")]
+    servers: Option<usize>,
+    /// Processors for each server
+    #[arg(long, value_name = "CPU", value_parser = amount)]
+    pub server_cpu: Option<String>,
+    /// Memory for each server
+    #[arg(long, value_name = "MEMORY", value_parser = memory)]
+    pub server_memory: Option<String>,
+    #[command(flatten)]
+    pub job: JobOptions,
 }
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -101,7 +140,7 @@ pub struct Elastic {
     /// Memory for the master [default: a request of 128Mi, and no limit]
     #[arg(long, value_name = "MEMORY", value_parser = memory)]
     pub master_memory: Option<String>,
-    /// Run the master only on nodes with this label [default: --node-selector]
+    /// Run the master and the servers only on nodes with this label [default: --node-selector]
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     pub master_node_selector: Vec<(String, String)>,
 }
@@ -128,7 +167,12 @@ impl Spec {
     }
 
     pub fn has_master(&self) -> bool {
-        self.kind == Kind::Job && self.elastic.min_workers.or(self.elastic.max_workers).is_some()
+        let has_range = self.elastic.min_workers.or(self.elastic.max_workers).is_some();
+        self.kind == Kind::Job && (has_range || self.servers() > 0)
+    }
+
+    pub fn servers(&self) -> usize {
+        self.servers.servers.unwrap_or(usize::from(self.strategy == Some(Strategy::ParameterServer)))
     }
 
     pub fn has_checkpoints(&self) -> bool {
@@ -151,15 +195,18 @@ impl Spec {
     pub fn validate(&self) -> Result<()> {
         let (name, workers, slots) = (&self.name, self.workers(), self.slots());
         ensure!((1..=MAX_LOCAL_RANKS).contains(&slots), "a worker has from 1 to {MAX_LOCAL_RANKS} ranks, not {slots}");
+        self.validate_strategy()?;
         self.validate_counts()?;
         ensure!(
             is_dns_name(name) && name.starts_with(|c: char| c.is_ascii_lowercase()) && !name.contains('.'),
             "the name {name:?} must be lower-case letters, digits and hyphens, start with a letter and not end in a hyphen"
         );
         let host = match self.kind {
+            Kind::Job if self.servers() > 0 => server_host(name, self.servers() - 1),
             Kind::Job if self.has_master() => format!("{name}-master"),
             Kind::Job => format!("{name}-{}", workers - 1),
-            Kind::MpiJob => format!("{name}-worker-{}", workers - 1),
+            Kind::TfJob if self.evaluator && workers <= 10_000 => format!("{name}-evaluator-0"),
+            Kind::MpiJob | Kind::TfJob => format!("{name}-worker-{}", workers - 1),
         };
         ensure!(host.len() <= 63, "the name is too long: the host name {host} would have more than 63 characters");
         ensure!(
@@ -176,12 +223,37 @@ impl Spec {
         let mounts = self.mounts();
         once_each("mount path", mounts.iter().map(|mount| mount.path.as_str()).chain(["/dev/shm"]))?;
         once_each("variable", self.variable_names())?;
-        if let Some(name) = self.variable_names().find(|name| RESERVED_VARIABLES.contains(name)) {
+        let is_reserved =
+            |name: &&str| RESERVED_VARIABLES.contains(name) || *name == "SIRTAKI_SERVERS" && self.servers() > 0;
+        if let Some(name) = self.variable_names().find(is_reserved) {
             bail!("{name} is set by the job itself");
         }
         if let Some((key, _)) = self.label.iter().find(|(key, _)| key.starts_with("sirtaki/")) {
             bail!("the label {key} is set by the job itself");
         }
+        Ok(())
+    }
+
+    fn validate_strategy(&self) -> Result<()> {
+        let has_servers = self.servers() > 0;
+        ensure!(
+            self.servers.servers.is_none_or(|it| (1..=MAX_SERVERS).contains(&it)),
+            "--servers is from 1 to {MAX_SERVERS}"
+        );
+        ensure!(
+            has_servers && self.strategy != Some(Strategy::Allreduce) || self.servers == Servers::default(),
+            "the flags for parameter servers need --strategy parameter-server"
+        );
+        ensure!(!has_servers || self.kind != Kind::MpiJob, "an MPIJob has no parameter servers");
+        ensure!(!has_servers || self.elastic.reset_limit.is_none(), "--reset-limit is for --strategy allreduce");
+        ensure!(
+            self.kind == Kind::TfJob || !(self.chief || self.evaluator),
+            "only a TFJob has a chief or an evaluator"
+        );
+        ensure!(
+            self.kind != Kind::TfJob || self.slots() == 1,
+            "a TFJob has one rank in each pod; give --slots 1, or leave out --kind"
+        );
         Ok(())
     }
 

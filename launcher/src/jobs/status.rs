@@ -5,7 +5,6 @@ use std::fmt;
 use anyhow::Result;
 use kube::ResourceExt;
 use serde_json::Value;
-use sirtaki::training;
 
 use super::Job;
 use super::record::{Plan, Progress, Wanted};
@@ -34,7 +33,7 @@ pub struct Status {
     /// What holds back the job as a whole.
     cause: Option<String>,
     /// What the master, if there is one, has last said.
-    training: Option<training::Status>,
+    training: Vec<String>,
     /// Each pod's name and state.
     pods: Vec<(String, String)>,
 }
@@ -56,7 +55,7 @@ impl Job {
         let sorted = query.sort(&cluster.pods(&query).await?)?;
         let mut pods: Vec<_> = sorted.left_out.iter().map(|it| &it.pod).chain(&sorted.ready).collect();
         let progress = self.read_if_there::<Progress>()?.unwrap_or_default();
-        let Start { workers, is_under_way, obstacle } = match self.has_master() {
+        let Start { workers, is_under_way, obstacle, lacks_pod } = match self.has_master() {
             true => self.start_under_master(&pods, &progress)?,
             false => self.start_of_all(&pods),
         };
@@ -80,13 +79,13 @@ impl Job {
             (State::Failed, Some(failure), _) => failure["message"].as_str().map(str::to_owned),
             (State::Suspended, ..) => Some("it makes no pods until someone, or a queue, resumes it".into()),
             (State::Pending | State::Running, ..) => {
-                obstacle.map(|cause| warnings.added_to(&cause, self.object.uid().as_deref()))
+                obstacle.map(|cause| warnings.added_to(&cause, self.object.uid().as_deref().filter(|_| lacks_pod)))
             }
             _ => None,
         };
 
-        let training = Some(progress.training).filter(|training| training.generation.is_some());
-        let members = training.iter().flat_map(|it| &it.workers).enumerate();
+        let training = progress.summary.into_iter().chain(progress.last_report).collect();
+        let members = progress.ranks.iter().enumerate();
         let describe = |pod: &Pod| match pod.problem() {
             Some(problem) => warnings.added_to(problem, pod.uid()),
             None => {
@@ -121,15 +120,15 @@ impl Job {
             }
             _ => (pods.len() < all_pods).then(|| format!("only {} of its {all_pods} pods exist", pods.len())),
         };
-        Start { workers, is_under_way, obstacle }
+        Start { workers, is_under_way, obstacle, lacks_pod: true }
     }
 
     fn start_under_master(&self, pods: &[&Pod], progress: &Progress) -> Result<Start> {
         let (plan, Wanted(workers)) = (self.read::<Plan>()?, self.read()?);
         let running = || pods.iter().filter(|pod| pod.problem().is_none());
         let in_role = |role| running().filter(|pod| pod.identity.other_role.as_deref() == role).count();
-        let (has_ended, min) = (progress.outcome.is_some(), *plan.workers.start());
-        let holdup = if has_ended {
+        let (min, lacks_pod) = (*plan.workers.start(), in_role(Some("master")) == 0);
+        let holdup = if progress.is_finishing {
             None
         } else if !running().any(|pod| pod.name() == progress.master) {
             Some(format!("it waits for {} master", if progress.master.is_empty() { "its" } else { "a new" }))
@@ -138,9 +137,9 @@ impl Job {
         } else if in_role(None) < min {
             Some(format!("it waits for workers, since its minimum is {min}"))
         } else {
-            progress.training.generation.is_none().then(|| "it waits for the workers to join".into())
+            progress.summary.is_none().then(|| "it waits for the workers to begin".into())
         };
-        Ok(Start { workers, is_under_way: holdup.is_none(), obstacle: progress.refusal.clone().or(holdup) })
+        Ok(Start { workers, is_under_way: holdup.is_none(), obstacle: progress.refusal.clone().or(holdup), lacks_pod })
     }
 }
 
@@ -149,6 +148,8 @@ struct Start {
     workers: usize,
     is_under_way: bool,
     obstacle: Option<String>,
+    /// Whether a warning about the job's failure to make a pod may still hold.
+    lacks_pod: bool,
 }
 
 impl fmt::Display for Status {
@@ -159,11 +160,7 @@ impl fmt::Display for Status {
             write!(f, ", {ready} of {workers} workers are ready")?;
         }
         self.cause.iter().try_for_each(|cause| write!(f, "\n  {cause}"))?;
-        if let Some(training @ training::Status { generation: Some(generation), commits, .. }) = &self.training {
-            write!(f, "\n  generation {generation}, size {}, commit {commits}", training.workers.len())?;
-            training.checkpoint.iter().try_for_each(|checkpoint| write!(f, ", checkpoint {checkpoint}"))?;
-            training.last_report.iter().try_for_each(|report| write!(f, "\n  {report}"))?;
-        }
+        self.training.iter().try_for_each(|line| write!(f, "\n  {line}"))?;
         self.pods.iter().try_for_each(|(pod, state)| write!(f, "\n  {pod}: {state}"))
     }
 }

@@ -5,5 +5,6 @@ mod on_cluster_chart;
 mod on_cluster_elastic;
 mod on_cluster_jobs;
 mod on_cluster_mpi;
+mod on_cluster_servers;
 #[path = "../support/mod.rs"]
 mod support;

@@ -59,6 +59,12 @@ impl Namespace {
         self.tool("kubectl", "create -f -").run_with(object.to_string()).success();
     }
 
+    /// Installs one of Kubeflow's kinds, without its operator.
+    pub fn define(&self, kinds: &str) {
+        let file = format!("{}/{kinds}.yaml", std::env::var("KUBEFLOW_CRDS").unwrap());
+        self.tool("kubectl", "apply --server-side -f").arg(file).run().success();
+    }
+
     /// With the rights of one role alone.
     pub fn sirtaki(&self, role: &str, line: &str) -> Command {
         let mut command = sirtaki(line, &[]);

@@ -12,10 +12,10 @@ fn a_job_outlives_a_worker_grows_and_resumes_under_a_new_master() {
     let files = ns.writable_claim("files");
     // The first master's workers cannot finish, however slow this test is.
     let set_epochs = |epochs: &str| std::fs::write(files.path().join("epochs"), epochs).unwrap();
-    set_epochs("1000\n");
+    set_epochs("100000\n");
     let submit =
         format!("submit mnist {IMAGE} --min-workers 1 --workers 2 --max-workers 3 --checkpoints files -- sh -c");
-    let script = format!("read n </checkpoints/epochs; exec {TRAIN} --epochs $n --checkpoint-every 50");
+    let script = format!("read n </checkpoints/epochs; exec {TRAIN} --epochs $n --steps 80 --checkpoint-every 20");
     ns.submitter(&submit).arg(script).run().success();
     ns.wait_for_status("mnist", "size 2");
     ns.wait_for_status("mnist", ", checkpoint ");
@@ -58,11 +58,12 @@ fn a_pod_has_a_worker_in_each_slot_and_one_with_no_node_holds_nothing_up() {
     let room_for_one = r#"{"status":{"capacity":{"example.com/card":"1"}}}"#;
     ns.kubectl(&format!("patch node node1 --subresource status -p {room_for_one}"));
     let flags = "--max-workers 2 --slots 2 --resource example.com/card=1";
-    let output = ns.submitter(&format!("submit pair {IMAGE} {flags} -f -- {TRAIN} --epochs 1 --steps 100")).run();
+    let output = ns.submitter(&format!("submit pair {IMAGE} {flags} -f -- {TRAIN} --epochs 1 --steps 80")).run();
     assert!(output.err.contains("without --checkpoints"), "{output:?}");
+    assert!(output.out.contains("has size 2"), "{output:?}");
     assert_trained(&output.success());
     let status = ns.submitter("status pair").run().success();
-    assert!(status.starts_with("pair: Succeeded\n") && status.contains("size 2"), "{status}");
+    assert!(status.starts_with("pair: Succeeded\n  generation "), "{status}");
 }
 
 #[test]

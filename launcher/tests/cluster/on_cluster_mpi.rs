@@ -88,12 +88,12 @@ fn mpirun_sums_across_the_pods_of_a_hostfile() {
 }
 
 #[test]
-#[ignore = "needs the test cluster, and Kubeflow's definition of MPIJob in the file that MPIJOB_CRD names"]
+#[ignore = "needs the test cluster, and Kubeflow's definitions in the folder that KUBEFLOW_CRDS names"]
 fn mpijobs_are_valid_for_kubeflow() {
     let ns = Namespace::new("kubeflow");
     let submit = format!("submit pi {IMAGE} --kind mpijob --workers 2 --gpus 4 --memory 1Gi --data d -e A=1");
     ns.submitter(&format!("{submit} -- true")).run().fails_with(&["install Kubeflow's mpi-operator"]);
-    ns.tool("kubectl", "apply --server-side -f").arg(std::env::var("MPIJOB_CRD").unwrap()).run().success();
+    ns.define("mpijobs");
     eventually("MPIJobs are served", || ns.submitter("doctor").run().out.contains("v2beta1"));
 
     let yaml = ns.submitter(&format!("{submit} --dry-run -- true")).run().success();

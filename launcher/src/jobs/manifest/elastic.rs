@@ -6,13 +6,16 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sirtaki::Token;
 
-use super::template::{checkpoint_variable, from_field, pod, program, token_variable, variables, worker};
+use super::template::{
+    checkpoint_variable, from_field, program, server, settings, steady_pod, token_variable, variables, worker,
+};
 use super::{drop_unset, metadata, service, token_secret};
 use crate::jobs::RBAC;
-use crate::jobs::master::MASTER_COMMAND;
+use crate::jobs::master::{MASTER_COMMAND, PORT, server_host};
 use crate::jobs::record::{Plan, Wanted, annotation};
 use crate::jobs::slots::SLOTS_COMMAND;
 use crate::jobs::spec::{Elastic, Spec};
+use crate::pods::INDEX_LABEL;
 
 /// As long as the workers of any other job wait for each other.
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -28,11 +31,11 @@ fn job(spec: &Spec) -> Value {
     let mut plan = Plan {
         workers: spec.worker_range(),
         slots: spec.slots(),
-        servers: 0,
+        servers: spec.servers(),
         timeout: spec.elastic.elastic_timeout.unwrap_or(TIMEOUT),
         resets: spec.elastic.reset_limit,
         worker_template: worker_template(spec),
-        server_template: Value::Null,
+        server_template: json!((spec.servers() > 0).then(|| server_template(spec))),
     };
     [&mut plan.worker_template, &mut plan.server_template].into_iter().for_each(drop_unset);
     let mut metadata = metadata(spec, "");
@@ -55,20 +58,14 @@ fn job(spec: &Spec) -> Value {
 }
 
 fn master_template(spec: &Spec) -> Value {
-    let Elastic { master_cpu: cpu, master_memory: memory, master_node_selector: nodes, .. } = &spec.elastic;
+    let Elastic { master_cpu: cpu, master_memory: memory, .. } = &spec.elastic;
     let command = ["sirtaki", MASTER_COMMAND, &spec.name, "$(POD_NAME)", "$(POD_IP)"].map(String::from);
-    let own = [from_field("POD_NAME", "metadata.name"), from_field("POD_IP", "status.podIP"), token_variable(spec)];
-    // It has to agree with the workers on settings, and has no use for the program's secrets.
-    let settings =
-        variables(spec).into_iter().filter(|it| it["name"].as_str().is_some_and(|it| it.starts_with("SIRTAKI_")));
-
-    let mut template = pod(spec, "master", command.into(), own.into_iter().chain(settings).collect());
+    let own = [from_field("POD_NAME", "metadata.name"), from_field("POD_IP", "status.podIP")];
+    let variables = own.into_iter().chain(shared_variables(spec)).chain(settings(spec));
+    let mut template = steady_pod(spec, "master", command.into(), variables.collect());
     let pod = &mut template["spec"];
     (pod["hostname"], pod["subdomain"]) = (json!(master_name(spec)), json!(spec.name));
     (pod["serviceAccountName"], pod["automountServiceAccountToken"]) = (json!(master_name(spec)), json!(true));
-    if !nodes.is_empty() {
-        pod["nodeSelector"] = json!(BTreeMap::from_iter(nodes.clone()));
-    }
     // A pod without requests is the first to be evicted.
     pod["containers"][0]["resources"] = json!({
         "limits": {"cpu": cpu, "memory": memory},
@@ -84,8 +81,23 @@ fn worker_template(spec: &Spec) -> Value {
         command.splice(..0, ["sirtaki", SLOTS_COMMAND, &spec.slots().to_string(), "--"].map(String::from));
     }
     let slot = json!({"name": "SIRTAKI_SLOT", "value": "0"});
-    let own = [from_field("SIRTAKI_WORKER", "metadata.name"), slot, token_variable(spec)];
-    worker(spec, command, own.into_iter().chain(checkpoint_variable(spec)).chain(variables(spec)).collect())
+    let own = [from_field("SIRTAKI_WORKER", "metadata.name"), slot].into_iter().chain(shared_variables(spec));
+    worker(spec, command, own.chain(variables(spec)).collect())
+}
+
+/// The master adds the index and the host name.
+fn server_template(spec: &Spec) -> Value {
+    let index = from_field("INDEX", &format!("metadata.labels['{INDEX_LABEL}']"));
+    let variables = [index].into_iter().chain(shared_variables(spec)).chain(settings(spec));
+    let mut template = server(spec, &["--index", "$(INDEX)"], variables.collect());
+    template["spec"]["subdomain"] = json!(spec.name);
+    template
+}
+
+fn shared_variables(spec: &Spec) -> impl Iterator<Item = Value> {
+    let addresses = (0..spec.servers()).map(|index| format!("{}.{}:{PORT}", server_host(&spec.name, index), spec.name));
+    let servers = json!({"name": "SIRTAKI_SERVERS", "value": Vec::from_iter(addresses).join(",")});
+    [token_variable(spec)].into_iter().chain(checkpoint_variable(spec)).chain((spec.servers() > 0).then_some(servers))
 }
 
 fn master_name(spec: &Spec) -> String {

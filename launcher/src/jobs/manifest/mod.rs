@@ -3,6 +3,7 @@
 
 mod elastic;
 mod template;
+mod tfjob;
 
 use serde_json::{Value, json};
 use sirtaki::Token;
@@ -25,6 +26,7 @@ pub fn objects(spec: &Spec, token: &Token) -> Vec<Value> {
         Kind::Job if spec.has_master() => elastic::objects(spec, token),
         Kind::Job => indexed_job(spec, token),
         Kind::MpiJob => vec![mpi_job(spec)],
+        Kind::TfJob => vec![tfjob::job(spec), token_secret(spec, token)],
     };
     objects.iter_mut().for_each(drop_unset);
     objects

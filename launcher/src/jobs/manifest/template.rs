@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::CONTAINER;
 use crate::jobs::Kind;
-use crate::jobs::spec::{CHECKPOINT_VARIABLE, Mount, Spec};
+use crate::jobs::spec::{CHECKPOINT_VARIABLE, Mount, Servers, Spec};
 use crate::pods::{JOB_LABEL, ROLE_LABEL};
 
 /// A node may first have to be made, and then to pull the image.
@@ -51,7 +51,28 @@ pub fn worker(spec: &Spec, command: Vec<String>, variables: Vec<Value>) -> Value
     pod
 }
 
-pub fn mount(pod: &mut Value, wanted: &[Mount]) {
+pub fn server(spec: &Spec, flags: &[&str], variables: Vec<Value>) -> Value {
+    let Servers { server_cpu: cpu, server_memory: memory, job, .. } = &spec.servers;
+    let command = ["sirtaki", "server"].iter().chain(flags).map(|&word| word.to_owned()).chain(job.arguments());
+    let mut pod = steady_pod(spec, "server", command.collect(), variables);
+    pod["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": cpu, "memory": memory}});
+    // It writes a checkpoint before it ends.
+    pod["spec"]["terminationGracePeriodSeconds"] = json!(120);
+    // SIRTAKI_CHECKPOINT_DIR may be on any of them.
+    mount(&mut pod, &Vec::from_iter(spec.mounts().into_iter().filter(|mount| !mount.is_read_only)));
+    pod
+}
+
+/// One whose loss costs more than a worker's.
+pub fn steady_pod(spec: &Spec, role: &str, command: Vec<String>, variables: Vec<Value>) -> Value {
+    let mut pod = pod(spec, role, command, variables);
+    if !spec.elastic.master_node_selector.is_empty() {
+        pod["spec"]["nodeSelector"] = json!(BTreeMap::from_iter(spec.elastic.master_node_selector.clone()));
+    }
+    pod
+}
+
+fn mount(pod: &mut Value, wanted: &[Mount]) {
     // NCCL and data loaders need more than a pod's 64 MiB.
     let mut volumes = vec![json!({"name": "shm", "emptyDir": {"medium": "Memory"}})];
     let mut mounts = vec![json!({"name": "shm", "mountPath": "/dev/shm"})];
@@ -71,6 +92,11 @@ pub fn labels(spec: &Spec, role: Option<&str>) -> Value {
     let mut labels = json!({JOB_LABEL: spec.name, ROLE_LABEL: role});
     spec.label.iter().for_each(|(key, value)| labels[key] = json!(value));
     labels
+}
+
+/// What a master or a server must agree on with the workers. They have no use for the program's secrets.
+pub fn settings(spec: &Spec) -> impl Iterator<Item = Value> {
+    variables(spec).into_iter().filter(|it| it["name"].as_str().is_some_and(|name| name.starts_with("SIRTAKI_")))
 }
 
 pub fn variables(spec: &Spec) -> Vec<Value> {

@@ -2,6 +2,9 @@
 //!
 //! Each worker and server has a *place*, which one pod after another fills. A pod that has ended stays, for its log,
 //! until the next of its place has ended too.
+//!
+//! In an allreduce job the library's master says what an exit means. Parameter servers let workers come and go without
+//! asking, so there the controller also decides how the job ends.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -46,21 +49,26 @@ pub struct Seen {
 }
 
 impl Seen {
-    fn is_live(&self) -> bool {
+    pub fn is_live(&self) -> bool {
         !matches!(self.phase, Phase::Ended(_))
     }
 }
 
-/// Each names a pod. One that fails needs no report, since the next list shows it.
+/// The names are those of pods. An action that fails needs no report, since the next list shows it.
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Create(String, PlaceId),
     Delete(String),
+    /// Delete the pod of a lost worker, which may be frozen.
+    Kill(String),
     Expect(String),
     Dismiss(String),
     ReportExit(String, Exit),
-    /// This server has ended with an error, which another would meet too.
+    /// This pod has ended with an error, which another would meet too.
     Fail(String),
+    /// Too little of the job has run for too long.
+    GiveUp,
+    Succeed,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -90,6 +98,10 @@ struct Own {
 pub struct Controller {
     job: String,
     term: u64,
+    servers: usize,
+    min_workers: usize,
+    timeout: Duration,
+    short_since: Option<Instant>,
     stage: Stage,
     places: BTreeMap<PlaceId, Place>,
     own: BTreeMap<String, Own>,
@@ -97,9 +109,10 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn new(job: &str, term: u64, servers: usize) -> Self {
+    pub fn new(job: &str, term: u64, servers: usize, min_workers: usize, timeout: Duration) -> Self {
         let places = (0..servers).map(|index| ((Role::Server, index), Place::default())).collect();
-        Self { job: job.to_owned(), term, stage: Stage::Clearing, places, own: BTreeMap::new(), made: 0 }
+        let (job, stage, own) = (job.to_owned(), Stage::Clearing, BTreeMap::new());
+        Self { job, term, servers, min_workers, timeout, short_since: None, stage, places, own, made: 0 }
     }
 
     pub fn lost(&mut self, pod: &str, now: Instant) {
@@ -111,13 +124,17 @@ impl Controller {
     }
 
     pub fn finishing(&mut self) {
-        if self.stage < Stage::Finishing {
+        if self.is_training() {
             self.stage = Stage::Finishing;
         }
     }
 
     pub fn ended(&mut self, now: Instant) {
         self.stage = Stage::Ended(now);
+    }
+
+    pub fn is_training(&self) -> bool {
+        self.stage < Stage::Finishing
     }
 
     /// Whether the job has ended and nothing of it runs.
@@ -133,6 +150,9 @@ impl Controller {
             self.take_over(pods, now);
         }
         self.observe(&by_name, &mut actions);
+        if self.servers > 0 {
+            self.judge(&by_name, now, &mut actions);
+        }
         self.vacate(&by_name, now, &mut actions);
         self.resize(&by_name, workers, &mut actions);
         self.remove(pods, now, &mut actions);
@@ -140,40 +160,59 @@ impl Controller {
         actions
     }
 
-    /// Servers keep what they hold across a change of master.
+    /// Servers and their workers go on without a master. Other workers end with theirs.
     fn take_over(&mut self, pods: &[Seen], now: Instant) {
-        for pod in pods.iter().filter(|pod| pod.is_live() && !pod.is_terminating && pod.place.0 == Role::Server) {
-            if let Some(place) = self.places.get_mut(&pod.place).filter(|place| place.pod.is_none()) {
-                place.pod = Some(pod.name.clone());
-                place.backoff.started(now);
-                self.own.insert(pod.name.clone(), Own::default());
+        for pod in pods.iter().filter(|pod| self.servers > 0 && pod.is_live() && !pod.is_terminating) {
+            let place = self.places.entry(pod.place).or_default();
+            if let Some(older) = place.pod.replace(pod.name.clone()) {
+                self.own.remove(&older);
             }
+            place.backoff.started(now);
+            self.own.insert(pod.name.clone(), Own { is_worker: pod.place.0 == Role::Worker, ..Own::default() });
         }
-        if !pods.iter().any(|pod| pod.is_live() && pod.place.0 == Role::Worker) {
+        if self.servers > 0 || !pods.iter().any(Seen::is_live) {
             self.stage = Stage::Training;
         }
     }
 
     fn observe(&mut self, pods: &BTreeMap<&str, &Seen>, actions: &mut Vec<Action>) {
         self.own.retain(|name, own| {
-            let exit = match pods.get(name.as_str()).map(|pod| (pod.phase, pod.is_terminating)) {
+            let state = pods.get(name.as_str()).map(|pod| (pod.phase, pod.is_terminating));
+            // Also if it has ended since the last list, for the master ignores the exits of strangers.
+            if state.is_some_and(|(phase, _)| phase != Phase::Unscheduled) && own.is_worker && !own.is_expected {
+                own.is_expected = true;
+                actions.push(Action::Expect(name.clone()));
+            }
+            let exit = match state {
                 None | Some((Phase::Ended(_), true)) => Exit::Killed,
                 Some((Phase::Ended(exit), false)) => exit,
-                Some((Phase::Unscheduled, _)) => return true,
-                Some(_) => {
-                    if own.is_worker && !std::mem::replace(&mut own.is_expected, true) {
-                        actions.push(Action::Expect(name.clone()));
-                    }
-                    return true;
-                }
+                Some(_) => return true,
             };
-            if own.is_worker {
-                actions.push(Action::ReportExit(name.clone(), exit));
-            } else if exit == Exit::Failure {
+            // A worker that the servers have dropped may well complain of it.
+            if exit == Exit::Failure && self.servers > 0 && own.lost_at.is_none() {
                 actions.push(Action::Fail(name.clone()));
+            } else if own.is_worker {
+                actions.push(Action::ReportExit(name.clone(), exit));
             }
             false
         });
+    }
+
+    fn judge(&mut self, pods: &BTreeMap<&str, &Seen>, now: Instant, actions: &mut Vec<Action>) {
+        if actions.iter().any(|action| matches!(action, Action::ReportExit(_, Exit::Success))) {
+            self.finishing();
+        }
+        let running = self.own.keys().map(|name| pods[name.as_str()]).filter(|pod| pod.phase == Phase::Running);
+        let (servers, workers): (Vec<_>, Vec<_>) = running.partition(|pod| pod.place.0 == Role::Server);
+        let is_short = servers.len() < self.servers || workers.len() < self.min_workers;
+        self.short_since = self.short_since.or(Some(now)).filter(|_| is_short);
+        match self.stage {
+            Stage::Training if self.short_since.is_some_and(|since| now - since >= self.timeout) => {
+                actions.push(Action::GiveUp);
+            }
+            Stage::Finishing if workers.is_empty() => actions.push(Action::Succeed),
+            _ => {}
+        }
     }
 
     /// Frees the places whose pods are gone or going.
@@ -204,7 +243,7 @@ impl Controller {
             let Some(name) = self.places.remove(&id).and_then(|place| place.pod) else { continue };
             // Even one that is only starting may have joined since the list was made.
             actions.push(Action::Dismiss(name.clone()));
-            if phase != Some(Phase::Running) {
+            if phase != Some(Phase::Running) || self.servers > 0 {
                 self.own.remove(&name);
                 actions.push(Action::ReportExit(name, Exit::Killed));
             }
@@ -221,7 +260,10 @@ impl Controller {
             let must_go = match (self.own.get(&pod.name), self.stage) {
                 _ if !pod.is_live() => !has_log.insert(pod.place),
                 (None, _) => true,
-                (Some(own), _) if own.lost_at.is_some_and(|at| now - at >= LINGER_LOST) => true,
+                (Some(own), _) if own.lost_at.is_some_and(|at| now - at >= LINGER_LOST) => {
+                    actions.push(Action::Kill(pod.name.clone()));
+                    continue;
+                }
                 (Some(own), Stage::Ended(at)) => is_idle || !own.is_worker || now - at >= LINGER_ENDED,
                 (Some(_), Stage::Finishing) => pod.phase == Phase::Unscheduled && pod.place.0 == Role::Worker,
                 (Some(_), _) => false,
@@ -232,7 +274,10 @@ impl Controller {
 
     fn fill(&mut self, pods: &[Seen], now: Instant, actions: &mut Vec<Action>) {
         // The master has yet to say what an exit means, and it may be the end of the job.
-        if actions.iter().any(|action| matches!(action, Action::ReportExit(..) | Action::Fail(_))) {
+        if actions
+            .iter()
+            .any(|action| matches!(action, Action::ReportExit(..) | Action::Fail(_) | Action::GiveUp | Action::Succeed))
+        {
             return;
         }
         for (&id @ (role, index), place) in &mut self.places {

@@ -1,24 +1,24 @@
-//! The master pod of a job. It hosts the library's [`Master`], and carries out what the [`controller`] decides.
+//! The master pod of a job. It carries out what the [`controller`] decides, for either [`strategy`].
 
 mod controller;
 mod pod;
+mod strategy;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use crossbeam::channel::{Receiver, unbounded};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use kube::api::{DeleteParams, ListParams};
-use sirtaki::Config;
-use sirtaki::training::{Event, Limits, Master};
+use sirtaki::training::{Exit, Master};
 
 use self::controller::{Action, Controller, Seen};
+use self::strategy::{News, Strategy};
 use super::record::{Plan, Progress, Term, Wanted};
 use super::slots::{pod_of, worker_names};
 use super::{Job, Kind, OUTAGE, POLL_PERIOD, create, unless};
@@ -27,7 +27,8 @@ use crate::pods::{INDEX_LABEL, JOB_LABEL};
 use crate::run::console::say;
 
 pub const MASTER_COMMAND: &str = "master-pod";
-pub const MASTER_PORT: u16 = 29400;
+/// Of a master, and of a server.
+pub const PORT: u16 = 29400;
 
 /// The exit code of a master that another may follow. After an error, whose code is 1, none does.
 const TRY_AGAIN: u8 = 75;
@@ -35,6 +36,10 @@ const TRY_AGAIN: u8 = 75;
 /// Lost workers are noticed through their connections, so a large job can spare the API server and list less often.
 const PAUSE_FOR_EACH_POD: Duration = Duration::from_millis(5);
 const PROGRESS_PERIOD: Duration = Duration::from_secs(2);
+
+pub fn server_host(job: &str, index: usize) -> String {
+    format!("{job}-server-{index}")
+}
 
 /// The whole life of the master pod `pod` of the job `name`.
 pub async fn serve(name: &str, pod: &str, ip: IpAddr) -> Result<u8> {
@@ -51,21 +56,18 @@ pub async fn serve(name: &str, pod: &str, ip: IpAddr) -> Result<u8> {
         }
     };
     let (plan, earlier) = (job.read::<Plan>()?, job.read_if_there::<Progress>()?.unwrap_or_default());
-    let mut limits = Limits::new(plan.workers.start() * plan.slots, plan.workers.end() * plan.slots);
-    (limits.timeout, limits.resets) = (plan.timeout, plan.resets);
-    let (address, (sender, events)) = (SocketAddr::new(ip, MASTER_PORT), unbounded());
-    let master = Master::bind(address, limits, &Config::from_env()?, move |event| _ = sender.send(event))?;
-    say(format_args!("master {} of the job {name} listens on {address}", term.0));
+    let address = SocketAddr::new(ip, PORT);
+    say(format_args!("master {} of the job {name} starts at {ip}", term.0));
+    let (sender, news) = unbounded();
+    let strategy = earlier.outcome.is_none().then(|| Strategy::start(&plan, address, sender)).transpose()?;
 
-    let controller = Controller::new(name, term.0, plan.servers);
-    let progress = Progress { master: pod.to_owned(), ..Progress::default() };
-    let (master, published) = (Some(master), None);
-    let mut office =
-        Office { cluster, job, owner, term, plan, address, master, events, controller, progress, published };
-    if let Some(outcome) = earlier.outcome {
-        office.end(outcome);
-        office.progress.training = earlier.training;
+    let mut controller = Controller::new(name, term.0, plan.servers, *plan.workers.start(), plan.timeout);
+    if strategy.is_none() {
+        controller.ended(Instant::now());
     }
+    let progress = Progress { master: pod.to_owned(), refusal: None, ..earlier };
+    let mut office =
+        Office { cluster, job, owner, term, plan, address, strategy, news, controller, progress, published: None };
     office.run().await
 }
 
@@ -87,8 +89,8 @@ struct Office {
     plan: Plan,
     address: SocketAddr,
     /// `None` once the job has ended, which ends the workers that are left.
-    master: Option<Master>,
-    events: Receiver<Event>,
+    strategy: Option<Strategy>,
+    news: Receiver<News>,
     controller: Controller,
     progress: Progress,
     published: Option<(Progress, Instant)>,
@@ -123,27 +125,23 @@ impl Office {
     }
 
     fn hear(&mut self) {
-        while let Some(event) = self.master.as_ref().and_then(|_| self.events.try_recv().ok()) {
-            match &event {
-                Event::Report(line) => _ = writeln!(io::stdout(), "{line}"),
-                // It is this command's error.
-                Event::Ended(Err(_)) => {}
-                _ => say(&event),
-            }
-            match event {
-                Event::Lost { worker, .. } => self.controller.lost(pod_of(&worker), Instant::now()),
-                Event::Left { worker } => self.controller.left(pod_of(&worker)),
-                Event::Finishing => self.controller.finishing(),
-                Event::Ended(outcome) => self.end(outcome.map_err(|error| error.to_string())),
-                _ => {}
+        while let Ok(news) = self.news.try_recv() {
+            match news {
+                News::Lost(worker) => self.controller.lost(pod_of(&worker), Instant::now()),
+                News::Left(worker) => self.controller.left(pod_of(&worker)),
+                News::Finishing => self.controller.finishing(),
+                News::Report(line) => self.progress.last_report = Some(line),
+                News::Ended(outcome) => self.end(outcome),
             }
         }
     }
 
     fn end(&mut self, outcome: Result<(), String>) {
-        if let Some(master) = self.master.take() {
-            (self.progress.training, self.progress.outcome) = (master.status(), Some(outcome));
+        if let Some(strategy) = self.strategy.take() {
+            strategy.finish(&mut self.progress);
+            self.progress.outcome = Some(outcome);
             self.controller.ended(Instant::now());
+            self.hear();
         }
     }
 
@@ -160,6 +158,9 @@ impl Office {
 
         let Wanted(workers) = job.read()?;
         let workers = workers.clamp(*self.plan.workers.start(), *self.plan.workers.end());
+        if seen.iter().filter(|pod| pod.is_live() && !pod.is_terminating).count() >= workers + self.plan.servers {
+            self.progress.refusal = None;
+        }
         self.hear();
         for action in self.controller.step(&seen, workers, Instant::now()) {
             if let Err(error) = self.act(action, &pods).await {
@@ -174,36 +175,50 @@ impl Office {
     async fn act(&mut self, action: Action, pods: &[Pod]) -> Result<()> {
         let tell = |pod: &str, message: &dyn Fn(&Master, &str)| {
             for worker in worker_names(pod, self.plan.slots) {
-                self.master.iter().for_each(|master| message(master, &worker));
+                self.strategy.iter().filter_map(Strategy::master).for_each(|master| message(master, &worker));
             }
         };
         match action {
             Action::Expect(pod) => tell(&pod, &Master::expect),
             Action::Dismiss(pod) => tell(&pod, &Master::dismiss),
             Action::ReportExit(pod, exit) => {
-                pod::problem(pods, &pod).into_iter().for_each(|problem| say(format_args!("pod {pod}: {problem}")));
+                let problem = pod::problem(pods, &pod).filter(|_| exit != Exit::Success);
+                problem.into_iter().for_each(|problem| say(format_args!("pod {pod}: {problem}")));
                 tell(&pod, &|master, worker| master.report_exit(worker, exit));
             }
             Action::Fail(pod) => {
-                self.end(Err(format!("the server {pod} has ended: {}", pod::problem(pods, &pod).unwrap_or_default())));
+                let job = self.job.name();
+                self.end(Err(format!("the pod {pod} has exited with an error; `sirtaki logs {job}` shows its output")));
             }
+            Action::GiveUp => {
+                let (min, time) = (self.plan.workers.start(), humantime::format_duration(self.plan.timeout));
+                self.end(Err(format!("for {time}, the job has lacked a server or its minimum of {min} workers")));
+            }
+            Action::Succeed => self.end(Ok(())),
             Action::Create(name, id) => {
                 let made = create(&self.cluster, &pod::new(&self.plan, &name, id, &self.owner, self.address)).await;
-                self.progress.refusal = made.err().map(|error| format!("{error:#}"));
-                ensure!(self.progress.refusal.is_none(), self.progress.refusal.clone().unwrap_or_default());
+                self.progress.refusal = made.as_ref().err().map(|error| format!("{error:#}"));
+                made?;
                 say(format_args!("made the pod {name}"));
             }
-            Action::Delete(name) => {
-                let (api, gracefully) = (self.cluster.api::<Pod>(), DeleteParams::default());
-                self.cluster.ask("delete a pod", unless(&[404], api.delete(&name, &gracefully))).await?;
-                say(format_args!("deleted the pod {name}"));
+            // Any other workers in the pod need their time to leave.
+            Action::Kill(name) if self.plan.slots == 1 => {
+                self.delete(&name, DeleteParams::default().grace_period(1)).await?
             }
+            Action::Kill(name) | Action::Delete(name) => self.delete(&name, DeleteParams::default()).await?,
         }
         Ok(())
     }
 
+    async fn delete(&self, pod: &str, manner: DeleteParams) -> Result<()> {
+        self.cluster.ask("delete a pod", unless(&[404], self.cluster.api::<Pod>().delete(pod, &manner))).await?;
+        say(format_args!("deleted the pod {pod}"));
+        Ok(())
+    }
+
     async fn publish(&mut self) -> Result<()> {
-        self.master.iter().for_each(|master| self.progress.training = master.status());
+        self.strategy.iter().for_each(|strategy| strategy.update(&mut self.progress));
+        self.progress.is_finishing = !self.controller.is_training();
         let is_due = |at: &Instant| at.elapsed() >= PROGRESS_PERIOD || self.progress.outcome.is_some();
         if self.published.as_ref().is_none_or(|(progress, at)| *progress != self.progress && is_due(at)) {
             self.job.write(&self.cluster, &self.progress).await?;

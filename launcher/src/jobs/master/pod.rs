@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use sirtaki::training::Exit;
 
 use super::controller::{Phase, PlaceId, Role, Seen};
+use super::server_host;
 use crate::jobs::manifest::CONTAINER;
 use crate::jobs::record::Plan;
 use crate::pods::{self, INDEX_LABEL, ROLE_LABEL};
@@ -24,8 +25,8 @@ pub fn new(plan: &Plan, name: &str, (role, index): PlaceId, owner: &OwnerReferen
     (metadata["name"], metadata["ownerReferences"]) = (json!(name), json!([owner]));
     metadata["labels"][INDEX_LABEL] = json!(index.to_string());
     if role == Role::Server {
-        pod["spec"]["hostname"] = json!(format!("{}-server-{index}", owner.name));
-    } else if let Some(variables) = pod["spec"]["containers"][0]["env"].as_array_mut() {
+        pod["spec"]["hostname"] = json!(server_host(&owner.name, index));
+    } else if let (0, Some(variables)) = (plan.servers, pod["spec"]["containers"][0]["env"].as_array_mut()) {
         // DNS would give the address of the master before for a while.
         variables.push(json!({"name": "SIRTAKI_MASTER", "value": master}));
     }

@@ -6,6 +6,10 @@ use sirtaki::training::Exit;
 
 use super::controller::{Action, Controller, Phase, Seen};
 
+fn controller(term: u64, servers: usize) -> Controller {
+    Controller::new("j", term, servers, 1, Duration::from_secs(100))
+}
+
 struct Model {
     controller: Controller,
     pods: Vec<Seen>,
@@ -16,7 +20,7 @@ struct Model {
 
 impl Model {
     fn new(servers: usize, workers: usize) -> Self {
-        let controller = Controller::new("j", 1, servers);
+        let controller = controller(1, servers);
         Self { controller, pods: Vec::new(), workers, now: Instant::now(), has_quota: true }
     }
 
@@ -42,10 +46,18 @@ impl Model {
                 self.pod(&name[2..]).is_terminating = true;
                 format!("delete {name}")
             }
+            Action::Kill(name) => {
+                self.pod(&name[2..]).is_terminating = true;
+                format!("kill {name}")
+            }
             Action::Expect(name) => format!("expect {name}"),
             Action::Dismiss(name) => format!("dismiss {name}"),
             Action::ReportExit(name, exit) => format!("{exit:?} {name}"),
             Action::Fail(name) => format!("fail {name}"),
+            Action::GiveUp | Action::Succeed => {
+                self.controller.ended(self.now);
+                format!("{action:?}")
+            }
         });
         words.collect::<Vec<_>>().join(", ").replace("j-", "")
     }
@@ -92,9 +104,12 @@ fn a_lost_workers_pod_is_deleted_unless_it_ends_and_then_its_log_stays_until_the
     }
     assert_eq!(model.step(), "create worker-0-1x3, create worker-1-1x4");
     model.pod("worker-1-1x2").phase = Phase::Ended(Exit::Killed);
-    assert_eq!(model.steps(9), ["1: Killed worker-1-1x2", "2: delete worker-0-1x1"]);
+    assert_eq!(model.steps(9), ["1: Killed worker-1-1x2", "2: kill worker-0-1x1"]);
     model.pod("worker-1-1x4").phase = Phase::Ended(Exit::Failure);
-    assert_eq!(model.steps(3), ["1: Failure worker-1-1x4, delete worker-1-1x2", "2: create worker-1-1x5"]);
+    assert_eq!(
+        model.steps(3),
+        ["1: expect worker-1-1x4, Failure worker-1-1x4, delete worker-1-1x2", "2: create worker-1-1x5"]
+    );
 }
 
 #[test]
@@ -129,12 +144,43 @@ fn scaling_down_spares_the_pods_that_work() {
 }
 
 #[test]
-fn a_new_master_keeps_the_servers_and_outlives_the_workers() {
-    let mut model = Model { controller: Controller::new("j", 2, 1), ..Model::running(1, 2) };
-    model.pod("worker-0-1x2").phase = Phase::Ended(Exit::Failure);
-    assert_eq!(model.steps(9), ["1: delete worker-1-1x3"]);
+fn a_new_master_outlives_the_workers_of_the_last() {
+    let mut model = Model { controller: controller(2, 0), ..Model::running(0, 2) };
+    model.pod("worker-0-1x1").phase = Phase::Ended(Exit::Failure);
+    assert_eq!(model.steps(9), ["1: delete worker-1-1x2"]);
     model.sweep();
     assert_eq!(model.steps(9), ["1: create worker-0-2x1, create worker-1-2x2"]);
+}
+
+#[test]
+fn a_new_master_keeps_servers_and_their_workers() {
+    let mut model = Model { controller: controller(2, 1), ..Model::running(1, 2) };
+    model.pod("worker-0-1x2").phase = Phase::Ended(Exit::Killed);
+    assert_eq!(model.steps(9), ["1: expect worker-1-1x3, create worker-0-2x1"]);
+}
+
+#[test]
+fn a_job_with_servers_succeeds_when_its_workers_have_and_not_when_one_is_taken_away() {
+    let mut model = Model::running(1, 3);
+    model.workers = 2;
+    assert_eq!(model.steps(3), ["1: dismiss worker-2-1x4, Killed worker-2-1x4, delete worker-2-1x4"]);
+    model.pod("worker-2-1x4").phase = Phase::Ended(Exit::Success);
+    model.pod("worker-0-1x2").phase = Phase::Ended(Exit::Success);
+    assert_eq!(model.steps(200), ["1: Success worker-0-1x2"]);
+    model.pod("worker-1-1x3").phase = Phase::Ended(Exit::Success);
+    assert_eq!(model.steps(3), ["1: Success worker-1-1x3, Succeed", "2: delete server-0-1x1"]);
+}
+
+#[test]
+fn a_job_with_servers_fails_on_a_workers_error_or_when_it_cannot_run() {
+    let mut model = Model::running(1, 1);
+    model.pod("worker-0-1x2").phase = Phase::Ended(Exit::Failure);
+    assert_eq!(model.step(), "fail worker-0-1x2");
+
+    let mut model = Model::new(1, 1);
+    model.step();
+    model.pod("worker-0-1x2").phase = Phase::Running;
+    assert_eq!(model.steps(100), ["1: expect worker-0-1x2", "100: GiveUp"]);
 }
 
 #[test]

@@ -1,0 +1,101 @@
+//! The master's side of the training: it hosts the [`Master`] of an allreduce job, or observes the parameter servers.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use crossbeam::channel::Sender;
+use sirtaki::Config;
+use sirtaki::training::parameter_server::{self, Observer};
+use sirtaki::training::{Event, Limits, Master};
+
+use crate::jobs::record::{Plan, Progress};
+use crate::run::console::say;
+
+/// What an event means for the pods.
+pub enum News {
+    Lost(String),
+    Left(String),
+    Finishing,
+    Report(String),
+    Ended(Result<(), String>),
+}
+
+pub enum Strategy {
+    Allreduce(Master),
+    ParameterServer(Observer),
+}
+
+impl Strategy {
+    /// Events are logged as they come.
+    pub fn start(plan: &Plan, address: SocketAddr, news: Sender<News>) -> Result<Self> {
+        let config = Config::from_env()?;
+        let tell = move |it: Option<News>| _ = it.map(|it| news.send(it));
+        Ok(if plan.servers > 0 {
+            Self::ParameterServer(Observer::start(&config, move |event| tell(of_servers(event)))?)
+        } else {
+            let mut limits = Limits::new(plan.workers.start() * plan.slots, plan.workers.end() * plan.slots);
+            (limits.timeout, limits.resets) = (plan.timeout, plan.resets);
+            Self::Allreduce(Master::bind(address, limits, &config, move |event| tell(of_master(event)))?)
+        })
+    }
+
+    pub fn master(&self) -> Option<&Master> {
+        if let Self::Allreduce(master) = self { Some(master) } else { None }
+    }
+
+    /// Waits a few seconds at most for the servers' last news.
+    pub fn finish(self, progress: &mut Progress) {
+        match self {
+            Self::Allreduce(_) => self.update(progress),
+            Self::ParameterServer(observer) => progress.summary = summary(&observer.finish()),
+        }
+    }
+
+    pub fn update(&self, progress: &mut Progress) {
+        match self {
+            Self::Allreduce(master) => {
+                let status = master.status();
+                progress.summary = status.generation.map(|generation| {
+                    let checkpoint = status.checkpoint.map_or(String::new(), |it| format!(", checkpoint {it}"));
+                    let size = Some(status.workers.len()).filter(|&size| size > 0);
+                    let size = size.map_or(String::new(), |size| format!(", size {size}"));
+                    format!("generation {generation}{size}, commit {}{checkpoint}", status.commits)
+                });
+                progress.ranks = status.workers;
+            }
+            Self::ParameterServer(observer) => progress.summary = summary(&observer.progress()),
+        }
+    }
+}
+
+fn summary(progress: &parameter_server::Progress) -> Option<String> {
+    (progress.step > 0).then(|| progress.to_string())
+}
+
+fn of_master(event: Event) -> Option<News> {
+    if !matches!(event, Event::Report(_) | Event::Ended(Err(_))) {
+        say(&event);
+    }
+    match event {
+        Event::Lost { worker, .. } => Some(News::Lost(worker)),
+        Event::Left { worker } => Some(News::Left(worker)),
+        Event::Finishing => Some(News::Finishing),
+        Event::Report(line) => Some(report(line)),
+        Event::Ended(outcome) => Some(News::Ended(outcome.map_err(|error| error.to_string()))),
+        _ => None,
+    }
+}
+
+fn of_servers(event: parameter_server::Event) -> Option<News> {
+    if let parameter_server::Event::Evaluation(_) = event {
+        return Some(report(event.to_string()));
+    }
+    say(&event);
+    if let parameter_server::Event::Lost { worker, .. } = event { Some(News::Lost(worker)) } else { None }
+}
+
+fn report(line: String) -> News {
+    _ = writeln!(io::stdout(), "{line}");
+    News::Report(line)
+}
