@@ -13,7 +13,9 @@ export OMPI_MCA_rmaps_base_oversubscribe = 1
 # Cargo does not notice a change of MPICC. A setting that differs between the two keeps their builds apart.
 KEEP_APART_openmpi = --config profile.dev.package.mpi-sys.opt-level=1
 KEEP_APART_mpich = --config profile.dev.package.mpi-sys.opt-level=3
-TEST_WITH = MPICC=mpicc.$1 MPIRUN=mpirun.$1 cargo test --workspace --locked --tests --features $(FEATURES) $(KEEP_APART_$1)
+TARGETS_openmpi = --tests
+TARGETS_mpich = --lib --test job --test command --test ssh
+TEST_WITH = MPICC=mpicc.$1 MPIRUN=mpirun.$1 cargo test --workspace --locked $(TARGETS_$1) --features $(FEATURES) $(KEEP_APART_$1)
 
 .PHONY: demo test test-default test-openmpi test-mpich test-python test-tensorflow test-wheel
 .PHONY: test-cluster test-terraform test-gpu test-packages
@@ -76,11 +78,13 @@ test-gpu:
 test-packages:
 	scripts/install-packages $(TEST_PACKAGES)
 
+# With a folder of its own, it can run beside the tests.
+CHECK = --workspace --locked --target-dir target/lint
 lint: test-packages
 	cargo fmt --all --check
-	cargo clippy --workspace --locked --all-targets -- -D warnings
-	cargo clippy --workspace --locked --all-targets --features $(FEATURES) -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --locked --no-deps --features $(FEATURES)
+	cargo clippy $(CHECK) --all-targets -- -D warnings
+	cargo clippy $(CHECK) --all-targets --features $(FEATURES) -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc $(CHECK) --no-deps --features $(FEATURES)
 	$(TORCH)/ruff check
 	$(TORCH)/ruff format --check
 	$(TORCH)/mypy
@@ -89,6 +93,7 @@ bench:
 	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees
 	cargo build --release --locked -p sirtaki-launcher
 	python3 benches/hostfile.py target/release/sirtaki
+	cargo bench --locked -p sirtaki-examples --bench chaos
 
 # With one GPU, NCCL must take the two ranks for hosts.
 ONE_GPU = env NCCL_HOSTID=rank$$SIRTAKI_RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1

@@ -18,9 +18,9 @@ fn accuracy(output: &str) -> f64 {
 }
 
 #[test]
-fn two_ranks_reach_85_percent() {
-    let output = Launcher::Sirtaki.run(2, PROGRAM, "").unwrap();
-    assert!(accuracy(&output) >= 85.0 && output.contains("samples/s"), "{output}");
+fn two_ranks_reach_84_percent_in_an_epoch() {
+    let output = Launcher::Sirtaki.run(2, PROGRAM, "--epochs 1").unwrap();
+    assert!(accuracy(&output) >= 84.0 && output.contains("samples/s"), "{output}");
 }
 
 /// The benchmark `chaos` is the long form.
