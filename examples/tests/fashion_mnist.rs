@@ -3,6 +3,7 @@
 mod chaos;
 #[path = "../../benches/tests/launch/mod.rs"]
 mod launch;
+mod tf_config;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;

@@ -68,16 +68,18 @@ impl ServerOptimizer {
         for (variable, (name, _)) in self.variables.iter().zip(&self.weights) {
             copies.extend(on_host(variable)?.map(|values| (name.clone(), None, values)));
         }
-        for (table, ids, rows) in std::mem::take(&mut self.lookups) {
-            copies.extend(on_host(&rows)?.map(|values| (table, Some(ids), values)));
+        for (table, ids, rows) in &self.lookups {
+            copies.extend(on_host(rows)?.map(|values| (table.clone(), Some(ids.clone()), values)));
         }
-        self.exchange(|client, weights| {
+        let outcome = self.exchange(|client, weights| {
             let gradients = copies.iter().map(|(name, ids, values)| match ids {
                 Some(ids) => Gradient::rows(name, ids, values),
                 None => Gradient::dense(name, values),
             });
             client.push(&gradients.collect::<sirtaki::Result<Vec<_>>>()?, weights)
-        })
+        })?;
+        self.lookups.clear();
+        Ok(outcome)
     }
 
     /// Gives the variables the servers' present values.
@@ -86,7 +88,8 @@ impl ServerOptimizer {
         self.exchange(|client, weights| client.pull(weights))
     }
 
-    /// A table's rows, in the shape `[ids.len(), width]`. The next push takes their gradient along.
+    /// A table's rows, in the shape `[ids.len(), width]`. They are kept until the next push, which takes their
+    /// gradient along, or the next pull or task. [`Client::lookup`] keeps nothing.
     pub fn lookup(&mut self, table: &str, ids: &[u64], device: &Device) -> Result<Tensor> {
         let width = self.model.width(table).map_err(to_candle_error)?;
         let mut rows = vec![0f32; ids.len() * width];

@@ -147,9 +147,9 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
+    use crate::coordinator::negotiation::tests::allreduce;
     use crate::error::Error;
     use crate::rank::{MAX_RANKS, Rank};
-    use crate::coordinator::negotiation::tests::allreduce;
 
     /// Sends one request across, and returns how many bytes that took.
     fn send(encoder: &mut Encoder, decoder: &mut Decoder, request: Arc<Request>) -> usize {

@@ -24,10 +24,10 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const GRACE: Duration = Duration::from_secs(1);
 
 /// The longest that a rank waits without asking its program whether to give up.
-pub(super) const SLICE: Duration = Duration::from_millis(100);
+pub(crate) const SLICE: Duration = Duration::from_millis(100);
 
 /// A program's say in whether its rank goes on waiting for the others.
-pub(super) struct Interrupt<'a> {
+pub(crate) struct Interrupt<'a> {
     ask: &'a mut dyn FnMut() -> bool,
     is_raised: bool,
 }
@@ -220,7 +220,7 @@ fn attempt(
             (address.to_string(), Token::new(token), false)
         }
     };
-    let mut link = Framed::new(dial_any(&address, &token, deadline, interrupt)?);
+    let mut link = Framed::new(dial_any(&address, &Pass::for_rendezvous(&token), deadline, interrupt)?);
     let listener = match listen_beside(link.socket.address()?.ip(), may_be_remote, config) {
         Ok(listener) => listener,
         Err(error) => return Ok(Err(error)),
@@ -246,17 +246,17 @@ pub(super) fn listen_beside(own_end: IpAddr, may_be_remote: bool, config: &Confi
 }
 
 /// Tries each address that `name` has.
-pub(super) fn dial_any(name: &str, token: &Token, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {
+pub(crate) fn dial_any(name: &str, pass: &Pass, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {
     let mut socket = Err(ErrorKind::NotFound.into());
     for address in name.to_socket_addrs()? {
         socket =
-            socket.or_else(|_: io::Error| dial(address, token, deadline.min(Instant::now() + DIAL_TIMEOUT), interrupt));
+            socket.or_else(|_: io::Error| dial(address, pass, deadline.min(Instant::now() + DIAL_TIMEOUT), interrupt));
     }
     socket
 }
 
-fn dial(address: SocketAddr, token: &Token, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {
-    let mut dial = Dial::start(address.into(), &Pass::for_rendezvous(token), 0)?;
+fn dial(address: SocketAddr, pass: &Pass, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<Socket> {
+    let mut dial = Dial::start(address.into(), pass, 0)?;
     while !dial.advance()? {
         os::poll(&mut [readable(&dial)], Some(interrupt.slice(deadline)?));
     }

@@ -25,7 +25,7 @@ pub(crate) use health::LINGER;
 pub(crate) use history::Entry;
 pub(crate) use job::{ChannelId, Job};
 pub(crate) use launch::is_loopback;
-pub(crate) use meeting::is_refusal;
+pub(crate) use meeting::{Interrupt, SLICE, dial_any, is_refusal};
 pub use rendezvous::Rendezvous;
 pub(crate) use roster::Roster;
 pub use roster::Topology;

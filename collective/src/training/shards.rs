@@ -126,7 +126,12 @@ impl Shards {
     /// The samples that `holder` has leased and not completed, or else those of a new lease. `None` if all that remain
     /// are leased to others. This is for one ledger that serves workers of uneven pace.
     pub fn lease(&mut self, holder: u64) -> Option<Vec<usize>> {
-        Some(self.acquire(holder)?.map(|position| self.sample(position)).collect())
+        self.lease_first(holder, usize::MAX)
+    }
+
+    /// Gives only the first `count` samples of the lease.
+    pub(super) fn lease_first(&mut self, holder: u64, count: usize) -> Option<Vec<usize>> {
+        Some(self.acquire(holder)?.take(count).map(|position| self.sample(position)).collect())
     }
 
     /// Counts the first `count` samples of the lease of `holder` as done.

@@ -43,6 +43,7 @@ impl Outbox {
             }
         }
         self.bytes.clear();
+        self.bytes.shrink_to(MAX_FRAME_BYTES);
         self.sent = 0;
         Ok(())
     }

@@ -22,6 +22,7 @@ use crate::os::termination::Termination;
 use crate::os::{self, Event, readable};
 use crate::rank::Rank;
 use crate::transport::frame::Framed;
+use crate::transport::handshake::Pass;
 
 /// How long a worker that is ending waits for the master to take its last words.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -192,7 +193,8 @@ impl Link {
     fn connect(&self, interrupt: &mut Interrupt) -> Result<Connection> {
         let (who, place) = (format!("worker {}", self.name), format!("the master at {}", self.address));
         let deadline = Instant::now() + self.config.start_timeout;
-        let attempt = |interrupt: &mut Interrupt| meeting::dial_any(&self.address, &self.token, deadline, interrupt);
+        let pass = Pass::for_rendezvous(&self.token);
+        let attempt = |interrupt: &mut Interrupt| meeting::dial_any(&self.address, &pass, deadline, interrupt);
         let is_final = |cause: &io::Error| meeting::is_refusal(cause) || is_loopback(&self.address);
         let socket = meeting::keep_trying(&who, &place, &self.config, deadline, interrupt, is_final, attempt)?;
         let own_end = socket.address().or_could_not("find this worker's address")?.ip();

@@ -255,8 +255,13 @@ impl Service {
 
     fn send(&mut self, now: Instant) {
         for (name, mut message) in std::mem::take(&mut self.quorum.outgoing) {
-            if let Down::Welcome { welcome, .. } = &mut message && welcome.members.iter().any(|member| member.address.ip().is_unspecified()) {
-                fill_in_addresses(&mut Arc::make_mut(welcome).members, self.workers.values().map(|worker| &worker.link));
+            if let Down::Welcome { welcome, .. } = &mut message
+                && welcome.members.iter().any(|member| member.address.ip().is_unspecified())
+            {
+                fill_in_addresses(
+                    &mut Arc::make_mut(welcome).members,
+                    self.workers.values().map(|worker| &worker.link),
+                );
             }
             match message {
                 Down::End(error) => {

@@ -1,25 +1,16 @@
 //! Where a job's servers are, and how to call one.
 
-use std::io::{self, ErrorKind};
-use std::net::ToSocketAddrs;
+use std::io;
 use std::time::{Duration, Instant};
 
 use super::message::{Caller, Hello};
 use crate::config::{Config, Vars};
 use crate::error::{Error, Result};
-use crate::membership::TfConfig;
-use crate::os::{self, readable};
+use crate::membership::{Interrupt, TfConfig, dial_any};
 use crate::transport::frame::Framed;
-use crate::transport::handshake::{Dial, Pass};
-use crate::transport::socket::Socket;
+use crate::transport::handshake::Pass;
 
 const MAX_SERVERS: usize = 1024;
-
-/// How long one of a name's addresses may keep a caller from trying the others.
-const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// The longest that anyone waits without asking whether to give up.
-pub(super) const SLICE: Duration = Duration::from_millis(100);
 
 pub(super) const KEEP_STATE: &str = "give each server a --checkpoint-dir that outlives it";
 
@@ -60,29 +51,11 @@ impl Cluster {
 
     /// One attempt. The name is looked up each time, since a restarted server may have a new address.
     pub fn call(&self, server: usize, caller: Caller, should_give_up: &mut dyn FnMut() -> bool) -> io::Result<Framed> {
-        let mut socket = Err(ErrorKind::NotFound.into());
-        for address in self.servers[server].to_socket_addrs()? {
-            socket = Dial::start(address.into(), &self.pass, 0).and_then(|dial| self.finish(dial, should_give_up));
-            if socket.as_ref().map_or_else(|error| error.kind() == ErrorKind::Interrupted, |_| true) {
-                break;
-            }
-        }
-        let mut link = Framed::new(socket?);
+        let deadline = Instant::now() + self.peer_timeout;
+        let mut link =
+            Framed::new(dial_any(&self.servers[server], &self.pass, deadline, &mut Interrupt::new(should_give_up))?);
         link.send(&Hello { callee: (server, self.servers.len()), caller });
         Ok(link)
-    }
-
-    fn finish(&self, mut dial: Dial, should_give_up: &mut dyn FnMut() -> bool) -> io::Result<Socket> {
-        let deadline = Instant::now() + DIAL_TIMEOUT.min(self.peer_timeout);
-        while !dial.advance()? {
-            if should_give_up() {
-                return Err(ErrorKind::Interrupted.into());
-            } else if Instant::now() >= deadline {
-                return Err(ErrorKind::TimedOut.into());
-            }
-            os::poll(&mut [readable(&dial)], Some(SLICE));
-        }
-        Ok(dial.into_socket())
     }
 
     pub fn describe(&self, server: usize) -> String {

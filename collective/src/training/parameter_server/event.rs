@@ -23,7 +23,7 @@ pub enum Event {
     },
     /// A worker's heartbeats have stopped, so its process is frozen or cut off. It may come back.
     Lost {
-        /// Its name: `SIRTAKI_WORKER`, else its task in `TF_CONFIG`, else its host and process id.
+        /// Its name: its task in `TF_CONFIG`, else `SIRTAKI_WORKER`, else its host and process id.
         worker: String,
         /// What was noticed.
         cause: String,

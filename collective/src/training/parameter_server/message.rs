@@ -101,8 +101,7 @@ pub(super) enum Request {
     Declare(Model),
     /// The ids follow, then the server's share of each dense gradient, then the rows.
     Push(Stamp, Contents),
-    /// For weights that are no older than this.
-    Pull(Version),
+    Pull(Wanted),
     /// The ids follow.
     Lookup {
         table: usize,
@@ -115,6 +114,14 @@ pub(super) enum Request {
     },
     Report(Vec<(String, f64)>),
     Finish,
+}
+
+/// The weights that a pull waits for.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Wanted {
+    pub least: Version,
+    /// Whether they must be in a checkpoint, as a job's final ones must.
+    pub is_saved: bool,
 }
 
 /// What the leader needs to know of a push.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::optimizer::Optimizer;
 use crate::error::{Error, ErrorKind, Result};
+use crate::training::permutation::mix;
 use crate::transport::frame::MAX_FRAME_BYTES;
 
 /// The most elements in all variables together.
@@ -14,6 +15,8 @@ const MAX_LEN: usize = 1 << 40;
 const MAX_WIDTH: usize = 1 << 16;
 /// The most bytes of one table's rows, with their ids, in one lookup or push.
 const MAX_ROWS_BYTES: usize = 1 << 30;
+/// The most rows in one, which bounds the time for which it occupies a server.
+const MAX_ROWS: usize = 1 << 23;
 
 /// The variables and embedding tables that the servers keep, all of `f32`, and the optimizers that change them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,7 +41,7 @@ pub(super) struct Embedding {
     pub group: usize,
 }
 
-/// Where a new row's elements are drawn from. They depend only on this, the table's seed and the row's id.
+/// Where a new row's elements are drawn from. They depend only on this, the table's name and seed, and the row's id.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Init {
@@ -103,6 +106,7 @@ impl Model {
     /// gradient take memory.
     pub fn add_table(&mut self, name: &str, width: usize, init: Init, seed: u64, group: usize) -> Result<()> {
         self.check_new(name, group)?;
+        let seed = name.bytes().fold(seed, |seed, byte| mix(seed, byte.into()));
         self.tables.insert(name.to_owned(), Embedding { width, init, seed, group });
         Ok(())
     }
@@ -225,7 +229,7 @@ impl Variable {
 impl Embedding {
     /// Checks that one call may move this many rows.
     pub fn check_rows(&self, rows: usize) -> Result<()> {
-        let most = MAX_ROWS_BYTES / (size_of::<u64>() + self.width * size_of::<f32>());
+        let most = MAX_ROWS.min(MAX_ROWS_BYTES / (size_of::<u64>() + self.width * size_of::<f32>()));
         if rows > most {
             return Err(Error::misuse(format!("{rows} rows are over the limit of {most} for one call at this width")));
         }
@@ -235,15 +239,7 @@ impl Embedding {
 
 /// The server that keeps the row `id` of every table. Ids often have a stride, so they are mixed first.
 pub(super) fn server_of(id: u64, servers: usize) -> usize {
-    ((u128::from(mix(id)) * servers as u128) >> 64) as usize
-}
-
-/// SplitMix64's output function. Checkpoints depend on it, so it must never change.
-pub(super) fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
+    ((u128::from(mix(id, 0)) * servers as u128) >> 64) as usize
 }
 
 #[cfg(test)]

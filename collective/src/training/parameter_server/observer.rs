@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::cluster::{Cluster, SLICE};
+use super::cluster::Cluster;
 use super::event::{Event, Progress};
 use super::message::{Caller, News};
 use crate::config::Config;
 use crate::error::Result;
+use crate::membership::SLICE;
 use crate::os::{self, readable};
 
 const TIME_TO_FINISH: Duration = Duration::from_secs(5);

@@ -58,6 +58,16 @@ impl Store {
         Self { id, model, weights, parts, tables }
     }
 
+    /// The most memory that its tables take.
+    pub fn table_bytes(&self) -> usize {
+        self.tables.iter().map(|table| table.len() * table.row_bytes()).sum()
+    }
+
+    pub fn bytes(&self) -> usize {
+        let dense: usize = self.parts.iter().map(|part| part.range.len() * (1 + part.state.len())).sum();
+        dense * size_of::<f32>() + self.table_bytes()
+    }
+
     /// How many ids and how many elements follow a push with these contents.
     pub fn measure(&self, contents: &Contents) -> Result<(usize, usize)> {
         if (contents.variables.len(), contents.tables.len()) != (self.parts.len(), self.tables.len()) {

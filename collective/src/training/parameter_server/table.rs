@@ -5,8 +5,9 @@
 
 use std::f32::consts::TAU;
 
-use super::model::{Embedding, Init, mix};
+use super::model::{Embedding, Init};
 use crate::tensor::kernel::Descent;
+use crate::training::permutation::mix;
 
 const CHUNK_BYTES: usize = 16 << 20;
 const VACANT: u32 = u32::MAX;
@@ -52,7 +53,7 @@ impl Table {
     /// The place in the index that has `id`, or would get it.
     fn probe(&self, id: u64) -> usize {
         // The high bits have chosen this server.
-        let mut place = mix(id) as usize & (self.index.len() - 1);
+        let mut place = mix(id, 0) as usize & (self.index.len() - 1);
         while self.index[place] != VACANT && self.ids[self.index[place] as usize] != id {
             place = (place + 1) & (self.index.len() - 1);
         }
@@ -111,7 +112,7 @@ impl Table {
         self.index = Vec::new();
         self.index = vec![VACANT; (2 * self.len()).next_power_of_two().max(2)];
         for (row, &id) in self.ids.iter().enumerate() {
-            let mut place = mix(id) as usize & (self.index.len() - 1);
+            let mut place = mix(id, 0) as usize & (self.index.len() - 1);
             while self.index[place] != VACANT {
                 place = (place + 1) & (self.index.len() - 1);
             }
@@ -139,9 +140,9 @@ impl Table {
 }
 
 fn draw(embedding: &Embedding, id: u64, row: &mut [f32]) {
-    let key = mix(mix(embedding.seed) ^ id);
+    let key = mix(embedding.seed, id);
     for (count, pair) in (0..).zip(row.chunks_mut(2)) {
-        let bits = mix(key.wrapping_add(count));
+        let bits = mix(key, count);
         // Strictly between 0 and 1.
         let [one, other] = [bits >> 41, bits & 0x7f_ffff].map(|bits| (bits as f32 + 0.5) / (1 << 23) as f32);
         let drawn = match embedding.init {

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::channel;
 
-use sirtaki::training::parameter_server::{Client, Data, Event, Gradient, Init, Model, Observer, Sgd, Task};
+use sirtaki::training::parameter_server::{Adam, Client, Data, Event, Gradient, Init, Model, Observer, Sgd, Task};
 use sirtaki::{Config, Result};
 
 use super::{Servers, in_time, on_threads};
@@ -17,12 +17,16 @@ fn work(config: &Config, is_evaluator: bool, tasks: usize) -> Result<Option<(Vec
     (data.shard_len, data.seed, data.evaluation_len, data.evaluate_every) = (12, Some(1), 30, Some(1000));
     model.set_data(data);
     model.add_variable("steps", &[2], 0)?;
+    let adam = model.add_group(Adam::new(1.0));
+    model.add_variable("idle", &[3], adam)?;
     model.add_table("uses", 1, Init::Uniform { bound: 0.0 }, 0, 0)?;
-    let (mut client, mut weights) = (Client::new(config.clone())?, [("steps", [0f32; 2])]);
+    let (mut client, mut weights) = (Client::new(config.clone())?, [("steps", vec![0f32; 2]), ("idle", vec![1.0; 3])]);
     client.set_evaluator(is_evaluator);
     client.declare(model, &mut weights)?;
-    for _ in 0..tasks {
+    for done in 0.. {
         match client.next_task(5, &mut weights)? {
+            // It leaves with a task in hand.
+            Some(_) if done == tasks => break,
             Some(Task::Train { samples, .. }) => {
                 assert!(!is_evaluator);
                 let (ids, ones) = (Vec::from_iter(samples.iter().map(|&it| it as u64)), vec![-1f32; samples.len()]);
@@ -30,7 +34,8 @@ fn work(config: &Config, is_evaluator: bool, tasks: usize) -> Result<Option<(Vec
                 client.push(&gradients, &mut weights)?;
             }
             Some(Task::Evaluate { samples, .. }) => {
-                let ([first, last], middle) = (weights[0].1, (samples.start + samples.end - 1) as f64 / 2.0);
+                let (first, last, middle) =
+                    (weights[0].1[0], weights[0].1[1], (samples.start + samples.end - 1) as f64 / 2.0);
                 client.report(&[("first", first.into()), ("last", last.into()), ("sample", middle)])?;
             }
             _ => {
@@ -40,8 +45,7 @@ fn work(config: &Config, is_evaluator: bool, tasks: usize) -> Result<Option<(Vec
             }
         }
     }
-    // It leaves with a task in hand.
-    client.next_task(5, &mut weights).map(|_| None)
+    Ok(None)
 }
 
 #[test]
@@ -93,5 +97,23 @@ fn the_ledger_goes_back_with_the_weights_and_the_servers_end_with_the_job() {
         servers.settings.epochs = Some(3);
         servers.restart(0);
         assert_eq!(work(&servers.config, false, usize::MAX), Ok(Some((vec![3.0; SAMPLES], true))));
+    });
+}
+
+/// The fixture is of two servers at step 12, and must never be written again.
+#[test]
+fn checkpoints_of_format_1_resume() {
+    in_time(|| {
+        let (fixture, folder) =
+            (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoints/servers-1"), tempfile::tempdir().unwrap());
+        assert!(std::process::Command::new("cp").args(["-rT", fixture]).arg(folder.path()).status().unwrap().success());
+        let servers = Servers::start_with(2, config(|it| it.checkpoint_dir = Some(folder.path().into())), |_| {});
+        assert_eq!(work(&servers.config, false, usize::MAX), Ok(Some((vec![1.0; SAMPLES], true))));
+        for line in [
+            "server 1 resumes from its checkpoint of step 12; 0 updates were lost",
+            "step 25: first 25.0000, last 25.0000, sample 14.5000",
+        ] {
+            assert!(servers.log().contains(&line.into()), "{:?}", servers.log());
+        }
     });
 }

@@ -184,7 +184,8 @@ impl Quorum {
         let number = unused.max().unwrap_or(0);
         let members = (0..).zip(applications()).map(|(rank, it)| Member { origin: Rank(rank), ..it.member.clone() });
         let id = blake3::keyed_hash(&self.secret, &number.to_le_bytes()).into();
-        let (welcome, checkpoint) = (Arc::new(Welcome { id, generation: number, members: members.collect() }), self.checkpoint);
+        let (welcome, checkpoint) =
+            (Arc::new(Welcome { id, generation: number, members: members.collect() }), self.checkpoint);
 
         let names: Vec<_> = chosen.iter().map(|(name, _)| (*name).clone()).collect();
         for (rank, (name, worker)) in (0..).map(Rank).zip(chosen) {

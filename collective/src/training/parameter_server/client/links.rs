@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::error::{Error, Result};
-use crate::membership::is_refusal;
+use crate::membership::{SLICE, is_refusal};
 use crate::os;
-use crate::training::parameter_server::cluster::{Cluster, SLICE, random_id};
+use crate::training::parameter_server::cluster::{Cluster, random_id};
 use crate::training::parameter_server::message::{Caller, Identity, ModelId, Reply, Request};
 use crate::transport::frame::Framed;
 
@@ -56,9 +56,13 @@ impl Links {
     pub fn open(cluster: &Cluster, me: &Identity, interrupt: &mut Interrupt) -> Result<(Self, Option<ModelId>), Fault> {
         let session = random_id().map_err(|cause| Fault::Broken(0, cause))?;
         let call = |server| {
-            let link = cluster.call(server, Caller::Worker(session, me.clone()), &mut || interrupt.is_raised());
-            link.map_err(|cause| match cause.kind() {
-                ErrorKind::Interrupted => Fault::Interrupted,
+            let mut is_raised = false;
+            let link = cluster.call(server, Caller::Worker(session, me.clone()), &mut || {
+                is_raised = interrupt.is_raised();
+                is_raised
+            });
+            link.map_err(|cause| match cause {
+                _ if is_raised => Fault::Interrupted,
                 _ if is_refusal(&cause) => {
                     Fault::Fatal(Error::startup(format!("could not join {}: {cause}", cluster.describe(server))))
                 }

@@ -12,13 +12,15 @@ use self::layout::Layout;
 use self::links::{Fault, Interrupt, Links};
 use self::session::Session;
 use super::cluster::{Cluster, random_id};
-use super::message::{Identity, ModelId, Outcome, Reply, Request, Stamp, Task, Version};
+use super::message::{Identity, ModelId, Outcome, Reply, Request, Stamp, Task, Version, Wanted};
 use super::{Evaluation, Model, Optimizer};
 use crate::config::Config;
 use crate::error::{Context, Error, Result};
+use crate::os;
 use crate::tensor::Buffer;
 
 const MAX_BATCH_LEN: usize = 1 << 20;
+const STALE_WARNING: u64 = 20;
 const MAX_METRICS: usize = 64;
 const MAX_METRIC_NAME_BYTES: usize = 256;
 
@@ -38,6 +40,8 @@ pub struct Client {
     version: Version,
     fetches: u64,
     pushes: u64,
+    /// How many in a row.
+    stale_pushes: u64,
     owes: Option<Debt>,
     /// Known from the start under `TF_CONFIG`, and otherwise at the end.
     is_chief: Option<bool>,
@@ -68,9 +72,20 @@ impl Client {
             format!("worker {} on {}", std::process::id(), rustix::system::uname().nodename().to_string_lossy())
         });
         let identity = Identity { id: random_id().or_could_not("draw an id")?, name, is_evaluator };
-        let (layout, optimizers, version, fetches, pushes, owes, last_evaluation) = Default::default();
+        let (layout, optimizers, version, fetches, pushes, stale_pushes, owes, last_evaluation) = Default::default();
         let session = Session::new(cluster, identity);
-        Ok(Self { session, layout, optimizers, version, fetches, pushes, owes, is_chief, last_evaluation })
+        Ok(Self {
+            session,
+            layout,
+            optimizers,
+            version,
+            fetches,
+            pushes,
+            stale_pushes,
+            owes,
+            is_chief,
+            last_evaluation,
+        })
     }
 
     /// Has every wait ask `should_give_up` at least every 100 ms, and end with [`Interrupted`] if it says yes.
@@ -145,18 +160,23 @@ impl Client {
         })?;
         self.owes.take_if(|debt| *debt == Debt::Push);
         (self.version, self.fetches) = (version, self.fetches + 1);
+        self.stale_pushes = if outcome == Outcome::Stale { self.stale_pushes + 1 } else { 0 };
+        if self.stale_pushes == STALE_WARNING {
+            let (name, advice) = (&self.session.identity.name, "it is too slow for --max-staleness or --grads-to-wait");
+            os::warn(format_args!("the last {STALE_WARNING} gradients of {name} were dropped as stale; {advice}"));
+        }
         Ok(outcome)
     }
 
     /// Fetches the present weights.
     pub fn pull(&mut self, weights: &mut [(impl AsRef<str>, impl Buffer)]) -> Result<()> {
-        self.fetch(self.version, &mut declared(&self.layout)?.weights(weights)?)
+        self.fetch(Wanted { least: self.version, is_saved: false }, &mut declared(&self.layout)?.weights(weights)?)
     }
 
-    fn fetch(&mut self, least: Version, weights: &mut [&mut [u8]]) -> Result<()> {
+    fn fetch(&mut self, wanted: Wanted, weights: &mut [&mut [u8]]) -> Result<()> {
         let (layout, servers) = (declared(&self.layout)?, self.session.cluster.servers.len());
         (self.version, _, _) = self.session.call(|links, interrupt| {
-            links.send((0..servers).map(|_| (Request::Pull(least), Vec::new())), interrupt)?;
+            links.send((0..servers).map(|_| (Request::Pull(wanted), Vec::new())), interrupt)?;
             receive_weights(links, layout, weights, interrupt)
         })?;
         self.fetches += 1;
@@ -191,15 +211,25 @@ impl Client {
         } else if self.owes.take() == Some(Debt::Report) {
             return Err(Error::misuse("the last task was an evaluation, and nothing has been reported"));
         }
-        let basis = self.version;
-        let (task, version) = match self.session.ask_leader(|| Request::NextTask { batch_len, basis })? {
-            Reply::Task(task, version) => (Some(task), version),
-            reply => (None, self.note_end(reply).filter(|&version| version != basis)),
-        };
-        version.map(|version| self.fetch(version, &mut weights)).transpose()?;
-        self.owes =
-            task.as_ref().map(|task| if matches!(task, Task::Train { .. }) { Debt::Push } else { Debt::Report });
-        Ok(task)
+        loop {
+            let basis = self.version;
+            match self.session.ask_leader(|| Request::NextTask { batch_len, basis })? {
+                Reply::Task(task, version) => {
+                    version.map(|least| self.fetch(Wanted { least, is_saved: false }, &mut weights)).transpose()?;
+                    self.owes = Some(if matches!(task, Task::Train { .. }) { Debt::Push } else { Debt::Report });
+                    return Ok(Some(task));
+                }
+                reply @ Reply::Finished { version: least, .. } => {
+                    self.fetch(Wanted { least, is_saved: true }, &mut weights)?;
+                    // A server that has restarted meanwhile may have gone back to before the end.
+                    if self.version.term == least.term {
+                        self.note_end(reply);
+                        return Ok(None);
+                    }
+                }
+                reply => return Err(Error::misuse(format!("server 0 has answered with {reply:?}, which is no task"))),
+            }
+        }
     }
 
     /// Completes a [`Task::Evaluate`] with the mean of each metric over its samples.
@@ -222,11 +252,11 @@ impl Client {
         Ok(())
     }
 
-    fn note_end(&mut self, reply: Reply) -> Option<Version> {
-        let Reply::Finished { version, is_first, evaluation } = reply else { return None };
-        self.is_chief.get_or_insert(is_first);
-        (self.last_evaluation, self.owes) = (evaluation, None);
-        Some(version)
+    fn note_end(&mut self, reply: Reply) {
+        if let Reply::Finished { is_first, evaluation, .. } = reply {
+            self.is_chief.get_or_insert(is_first);
+            (self.last_evaluation, self.owes) = (evaluation, None);
+        }
     }
 
     /// Whether this is the one worker that should save or print the result. Under `TF_CONFIG` that is the chief, or

@@ -4,9 +4,14 @@ use std::time::{Duration, Instant};
 
 use super::links::{Fault, Interrupt, Links};
 use crate::error::{Error, ErrorKind, Result};
+use crate::membership::SLICE;
+use crate::os::fork::Origin;
 use crate::training::parameter_server::Observer;
-use crate::training::parameter_server::cluster::{Cluster, KEEP_STATE, SLICE};
+use crate::training::parameter_server::cluster::{Cluster, KEEP_STATE};
 use crate::training::parameter_server::message::{Caller, Identity, ModelId, Reply, Request};
+
+/// How many sessions may break under one request.
+const MAX_BREAKS: usize = 16;
 
 pub(super) struct Session {
     pub cluster: Cluster,
@@ -16,23 +21,34 @@ pub(super) struct Session {
     pub model: Option<ModelId>,
     links: Option<Links>,
     pulse: Option<Observer>,
+    origin: Origin,
 }
 
 impl Session {
     pub fn new(cluster: Cluster, identity: Identity) -> Self {
-        Self { cluster, identity, interrupt: Interrupt::new(|| false), model: None, links: None, pulse: None }
+        Self {
+            cluster,
+            identity,
+            interrupt: Interrupt::new(|| false),
+            model: None,
+            links: None,
+            pulse: None,
+            origin: Origin::here(),
+        }
     }
 
     /// Makes attempts until one has a result, or the servers have been out of reach for the start timeout.
     pub fn call<T>(&mut self, mut attempt: impl FnMut(&mut Links, &mut Interrupt) -> Result<T, Fault>) -> Result<T> {
-        if self.pulse.is_none() {
+        if !self.origin.is_here() {
+            return Err(Error::misuse("a forked child cannot use its parent's client of the servers"));
+        } else if self.pulse.is_none() {
             self.pulse = Some(Observer::spawn(self.cluster.clone(), Caller::Pulse(self.identity.clone()), drop)?);
         }
-        let (mut away, mut pause) = (Duration::ZERO, Duration::from_millis(1));
+        let (mut away, mut pause, mut sessions) = (Duration::ZERO, Duration::from_millis(1), 0);
         loop {
             let start = Instant::now();
             let links = self.links.take().map_or_else(|| self.open(), Ok);
-            away += start.elapsed();
+            (away, sessions) = (away + start.elapsed(), sessions + usize::from(links.is_ok()));
             let outcome = links.and_then(|mut links| {
                 let outcome = attempt(&mut links, &mut self.interrupt);
                 self.links = matches!(outcome, Ok(_) | Err(Fault::Refused(_))).then_some(links);
@@ -41,6 +57,12 @@ impl Session {
             match outcome {
                 Ok(result) => return Ok(result),
                 Err(Fault::Refused(error) | Fault::Fatal(error)) => return Err(error),
+                Err(Fault::Broken(server, cause)) if sessions >= MAX_BREAKS => {
+                    let server = self.cluster.describe(server);
+                    let problem =
+                        format!("{server} has dropped a request {sessions} times, and its log may say why: {cause}");
+                    return Err(Error::new(ErrorKind::PeerLost, problem));
+                }
                 Err(Fault::Broken(server, cause)) if away >= self.cluster.start_timeout => {
                     let (server, timeout) = (self.cluster.describe(server), self.cluster.start_timeout);
                     let kind = if self.model.is_some() { ErrorKind::PeerLost } else { ErrorKind::Startup };

@@ -55,8 +55,8 @@ pub(super) struct Leader {
     awaited: usize,
     /// Counts pushes, to keep them in order.
     arrivals: u64,
-    /// Whether a worker has been told that it is the first to finish.
-    has_chief: bool,
+    /// The id of the first worker to finish.
+    chief: Option<u64>,
     is_finished: bool,
     /// The step of the last checkpoint, and since when training has gone on after it.
     checkpoint: (u64, Option<Instant>),
@@ -84,7 +84,7 @@ impl Leader {
             workers: BTreeMap::new(),
             awaited: 0,
             arrivals: 0,
-            has_chief: false,
+            chief: None,
             is_finished: false,
             checkpoint: (0, None),
             last_progress: (0, now),
@@ -96,6 +96,7 @@ impl Leader {
         let evaluated = record.evaluations().next_back().map(|evaluation| evaluation.step);
         let resume = |(data, shards)| Tasks::resume(self.settings.overriding(data), shards, evaluated);
         self.tasks = record.ledger.take().map(resume);
+        self.tasks.iter_mut().filter(|_| record.is_evaluating).for_each(|tasks| tasks.begin_evaluation(step));
         (self.model, self.record) = (Some(model), record);
         (self.version.step, self.checkpoint.0, self.last_progress.0) = (step, step, step);
     }
@@ -115,7 +116,11 @@ impl Leader {
         std::mem::take(&mut self.outputs)
     }
 
+    /// Ends the worker's last session if that still seems open, since it may hold the push that is about to be repeated.
     pub fn join(&mut self, session: Session, identity: Identity, now: Instant) {
+        if let Some((&last, _)) = self.workers.iter().find(|(_, worker)| worker.identity.id == identity.id) {
+            self.leave(last);
+        }
         self.notice(format!("{} has joined", identity.name));
         self.awaited = self.awaited.saturating_sub(usize::from(!identity.is_evaluator));
         self.workers.insert(session, Worker::new(identity, now));
@@ -156,9 +161,11 @@ impl Leader {
         };
         known.check_same(&model)?;
         // A job may be started again with more epochs.
-        if let Some((tasks, data)) = self.tasks.as_mut().zip(data).filter(|_| self.workers[&session].is_trainer()) {
+        if let Some((tasks, data)) =
+            self.tasks.as_mut().zip(data).filter(|(tasks, data)| data.epochs > tasks.data.epochs)
+        {
             (tasks.data.epochs, tasks.data.evaluate_every) = (data.epochs, data.evaluate_every);
-            self.is_finished &= tasks.is_finished();
+            (self.is_finished, self.chief) = (false, None);
         }
         Ok(())
     }
@@ -196,7 +203,8 @@ impl Leader {
     /// The worker pushes no more, by its own choice or because the job is over.
     pub fn finish(&mut self, session: Session, now: Instant) {
         let Some(worker) = self.workers.get(&session) else { return };
-        let is_first = worker.is_trainer() && !std::mem::replace(&mut self.has_chief, true);
+        let may_be_chief = worker.is_trainer() && self.tasks.as_ref().is_none_or(Tasks::is_finished);
+        let is_first = may_be_chief && *self.chief.get_or_insert(worker.identity.id) == worker.identity.id;
         if self.expected.is_some() && (self.tasks.is_some() || worker.is_trainer()) {
             self.record.finished.insert(worker.identity.name.clone());
         }
@@ -237,7 +245,7 @@ impl Leader {
         let is_overdue = |worker: &Worker| worker.is_waited_for() && now >= worker.since + self.patience;
         let overdue: Vec<_> = self.workers.iter().filter(|(_, it)| is_overdue(it)).map(|(&it, _)| it).collect();
         for session in overdue {
-            self.workers.entry(session).and_modify(|worker| worker.is_overdue = true);
+            self.workers.entry(session).and_modify(|worker| worker.overrun = Some(self.patience));
             let name = &self.workers[&session].identity.name;
             self.notice(format!("{name} has kept others waiting for {:?}, so they go on without it", self.patience));
             self.release(session);
@@ -247,8 +255,8 @@ impl Leader {
     /// An overdue worker that brings its work was only slow. Slow workers that kept taking a batch from each other
     /// would never finish it, so the patience grows.
     fn forgive(&mut self, session: Session) {
-        if self.workers.get(&session).is_some_and(|worker| worker.is_overdue) {
-            self.patience *= 2;
+        if let Some(overrun) = self.workers.get(&session).and_then(|worker| worker.overrun) {
+            self.patience = self.patience.max(2 * overrun);
         }
     }
 
@@ -341,6 +349,7 @@ impl Leader {
     pub fn record(&self) -> Record {
         let mut record = self.record.clone();
         record.ledger = self.tasks.as_ref().map(|tasks| (tasks.data, tasks.ledger()));
+        record.is_evaluating = self.tasks.as_ref().is_some_and(|tasks| tasks.is_evaluating(self.version.step));
         if self.is_finished {
             // Whoever resumes from here is another run of the job.
             record.finished.clear();
@@ -353,8 +362,10 @@ impl Leader {
         let has_served_all = |expected: Expected| {
             self.tasks.is_none() || self.record.finished.len() >= expected.trainers + expected.evaluators
         };
-        let is_wanted = self.expected.map_or(self.settings.exit_when_finished, |it| has_served_all(it) || has_waited);
-        self.is_finished && self.workers.is_empty() && is_wanted
+        // A restart may have made it forget some of those who have finished.
+        let seems_finished = self.tasks.as_ref().map_or(!self.record.finished.is_empty(), Tasks::is_finished);
+        let is_over = self.is_finished && self.expected.is_none_or(has_served_all) || seems_finished && has_waited;
+        is_over && self.workers.is_empty() && (self.expected.is_some() || self.settings.exit_when_finished)
     }
 
     pub fn progress(&self) -> Progress {
@@ -387,7 +398,7 @@ impl Leader {
     }
 
     fn set_state(&mut self, session: Session, state: State, now: Instant) {
-        self.workers.entry(session).and_modify(|it| (it.state, it.since, it.is_overdue) = (state, now, false));
+        self.workers.entry(session).and_modify(|it| (it.state, it.since, it.overrun) = (state, now, None));
     }
 
     fn release(&mut self, session: Session) {

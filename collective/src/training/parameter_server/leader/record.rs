@@ -16,8 +16,10 @@ pub(in super::super) struct Record {
     /// The tasks of `TF_CONFIG` that have finished.
     pub(super) finished: BTreeSet<String>,
     pub(super) stale: u64,
-    /// Filled in only for a checkpoint.
+    /// This and the next are filled in only for a checkpoint.
     pub(super) ledger: Option<(Data, Shards)>,
+    /// Whether the checkpoint's own step is still being evaluated.
+    pub(super) is_evaluating: bool,
     /// The latest evaluations. The numbers are kept as bits, because JSON has no NaN.
     evaluations: Vec<(u64, Vec<(String, u64)>)>,
 }

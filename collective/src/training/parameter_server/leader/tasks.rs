@@ -47,7 +47,7 @@ impl Tasks {
     /// The ledger with no leases, which would not outlive a restart.
     pub fn ledger(&self) -> Shards {
         let mut shards = self.shards.clone();
-        self.batches.keys().for_each(|&session| shards.release(session));
+        shards.release_all();
         shards
     }
 
@@ -82,10 +82,18 @@ impl Tasks {
         }
         let is_due = self.is_trained() || self.data.evaluate_every.map_or(ends_epoch, |n| step.is_multiple_of(n));
         if is_due && step > 0 && self.data.evaluation_len > 0 && self.evaluated != Some(step) {
-            self.evaluated = Some(step);
-            self.evaluations.push(Ongoing { step, holds_training: true, ..Ongoing::default() });
+            self.begin_evaluation(step);
         }
         ends_epoch
+    }
+
+    pub fn begin_evaluation(&mut self, step: u64) {
+        self.evaluated = Some(step);
+        self.evaluations.push(Ongoing { step, holds_training: true, ..Ongoing::default() });
+    }
+
+    pub fn is_evaluating(&self, step: u64) -> bool {
+        self.evaluations.iter().any(|it| it.step == step)
     }
 
     pub fn holds_training(&self) -> bool {
@@ -101,8 +109,7 @@ impl Tasks {
         if self.is_trained() {
             return None;
         }
-        let mut samples = self.shards.lease(session)?;
-        samples.truncate(batch_len);
+        let samples = self.shards.lease_first(session, batch_len)?;
         self.batches.insert(session, samples.len());
         let epochs_done = self.epoch() as f64 + 1.0 - self.shards.remaining() as f64 / self.data.len as f64;
         Some(Task::Train { samples, epoch: self.epoch(), progress: epochs_done / self.data.epochs as f64 })

@@ -103,6 +103,44 @@ fn a_slow_worker_is_left_behind_once_and_then_waited_for_longer() {
 }
 
 #[test]
+fn workers_that_are_slow_together_double_the_patience_once() {
+    let mut job = Job::synchronous(9, 9);
+    assert_eq!([job.push(0, 0), job.after(PATIENCE)], [vec![], step(&[0])]);
+    (1..9).for_each(|worker| assert_eq!(job.push(worker, 0), stale(worker)));
+    assert_eq!([job.push(0, 1), job.after(2 * PATIENCE)], [vec![], step(&[0])]);
+}
+
+#[test]
+fn a_push_that_is_repeated_while_its_first_session_seems_open_counts_once() {
+    let mut job = Job::synchronous(2, 2);
+    let stamp = job.stamp(0);
+    job.offer(0, Offer::Push(stamp));
+    job.leader.join(7, Identity { id: 0, name: "0".into(), is_evaluator: false }, job.now);
+    job.offer(7, Offer::Push(stamp));
+    assert_eq!([job.after(Duration::ZERO), job.push(1, 0)], [vec![Order::Forget(0)], step(&[7, 1])]);
+}
+
+#[test]
+fn a_later_worker_can_add_epochs_but_take_none_away() {
+    let mut job = Job::new(Settings::default(), Some(Data { epochs: 5, ..Data::new(9) }), 1);
+    for (epochs, expected) in [(1, 5), (6, 6)] {
+        job.model.data = Some(Data { epochs, ..Data::new(9) });
+        job.join(epochs, false);
+        assert_eq!(job.leader.progress().epochs, Some(expected));
+    }
+}
+
+#[test]
+fn an_evaluation_that_a_restart_cuts_short_is_done_again() {
+    let mut job = Job::new(Settings::default(), Some(Data { epochs: 2, evaluation_len: 1, ..Data::new(1) }), 1);
+    job.leader.ask(0, 1, job.leader.version, job.now);
+    assert_eq!([job.after(Duration::ZERO), job.push(0, 0)], [vec![], step(&[0])]);
+    let mut resumed = Leader::new(Settings::default(), SERVERS, None, PATIENCE, job.now);
+    resumed.resume(job.model, 1, job.leader.record());
+    assert!(resumed.tasks.unwrap().is_evaluating(1));
+}
+
+#[test]
 fn nothing_is_decided_until_every_server_holds_a_push_and_one_objection_refuses_it() {
     let (mut job, full) = (Job::synchronous(1, 1), Error::misuse("full"));
     let stamp = job.stamp(0);

@@ -1,6 +1,6 @@
 //! What the leader knows of one worker's session.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::training::parameter_server::Model;
@@ -17,7 +17,8 @@ pub(super) struct Worker {
     pub state: State,
     /// When it last asked for something or was answered.
     pub since: Instant,
-    pub is_overdue: bool,
+    /// The patience that it has overrun, if it is overdue.
+    pub overrun: Option<Duration>,
     /// How many servers hold its next offer.
     holders: usize,
     offer: Option<Offer>,
@@ -34,7 +35,7 @@ pub(super) enum State {
 
 impl Worker {
     pub fn new(identity: Identity, since: Instant) -> Self {
-        Self { identity, state: State::Busy, since, is_overdue: false, holders: 0, offer: None, objection: None }
+        Self { identity, state: State::Busy, since, overrun: None, holders: 0, offer: None, objection: None }
     }
 
     /// Counts one more server that holds the offer. Once all do, gives the offer or the first objection to it.
@@ -51,7 +52,7 @@ impl Worker {
     }
 
     pub fn is_waited_for(&self) -> bool {
-        matches!(self.state, State::Busy) && !self.is_overdue
+        matches!(self.state, State::Busy) && self.overrun.is_none()
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -4,23 +4,27 @@ use std::fs::{File, TryLockError};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::Control;
 use crate::error::{Error, ErrorKind, Result};
+use crate::membership::SLICE;
 use crate::os;
 use crate::tensor::{Element, View};
 use crate::training::parameter_server::Model;
-use crate::training::parameter_server::cluster::SLICE;
 use crate::training::parameter_server::leader::Record;
 use crate::training::parameter_server::message::ModelId;
 use crate::training::parameter_server::store::Store;
 use crate::training::{Checkpoints, Snapshot};
 
 const FORMAT: u32 = 1;
+
+/// A disk that is slower than this counts as stuck.
+const LEAST_BYTES_A_SECOND: usize = 1 << 20;
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) struct Disk {
     path: PathBuf,
@@ -30,6 +34,16 @@ pub(super) struct Disk {
     number: u64,
     /// Has the number of the last step, so that a restart can tell how many it lost. Its lock guards the folder.
     last_step: File,
+    timeout: Duration,
+}
+
+/// A checkpoint that another thread is writing.
+pub(super) struct Writing {
+    result: Receiver<Result<()>>,
+    path: PathBuf,
+    start: Instant,
+    timeout: Duration,
+    warnings: u32,
 }
 
 pub(super) struct Restored {
@@ -70,7 +84,7 @@ impl Disk {
             }
             std::thread::sleep(SLICE);
         }
-        Ok(Self { path, place, checkpoints, number: 0, last_step })
+        Ok(Self { path, place, checkpoints, number: 0, last_step, timeout })
     }
 
     pub fn note_step(&self, step: u64) {
@@ -95,12 +109,13 @@ impl Disk {
         step: u64,
         record: Option<Box<Record>>,
         control: Arc<Control>,
-    ) -> Receiver<Result<()>> {
+    ) -> Writing {
         self.number += 1;
         self.note_step(step);
         let (checkpoints, number, (server, servers)) = (self.checkpoints.clone(), self.number, self.place);
         let steps = store.parts.iter().map(|it| it.steps).chain(store.tables.iter().map(|it| it.steps)).collect();
         let summary = Summary { server, servers, step, id: store.id, model: store.model.clone(), steps, record };
+        let seconds = store.bytes() / LEAST_BYTES_A_SECOND;
         let (sender, receiver) = channel();
         let result = sender.clone();
         let started = os::spawn("sirtaki-checkpoint", move || {
@@ -110,7 +125,27 @@ impl Disk {
             control.wake.set();
         });
         _ = started.map_err(|error| sender.send(Err(error)));
-        receiver
+        let timeout = self.timeout + Duration::from_secs(seconds as u64);
+        Writing { result: receiver, path: self.path.clone(), start: Instant::now(), timeout, warnings: 0 }
+    }
+}
+
+impl Writing {
+    /// Its result, if it has one within `wait`. It is an error if the disk is stuck.
+    pub fn outcome(&mut self, wait: Duration) -> Result<Option<Result<()>>> {
+        match (self.result.recv_timeout(wait), self.start.elapsed()) {
+            (Ok(outcome), _) => return Ok(Some(outcome)),
+            (Err(RecvTimeoutError::Disconnected), _) => return Err(storage(&self.path, "their writer has panicked")),
+            (_, time) if time >= self.timeout => {
+                return Err(storage(&self.path, format_args!("writing one has not ended in {:?}", self.timeout)));
+            }
+            (_, time) if time >= WARNING_INTERVAL * (self.warnings + 1) => {
+                self.warnings += 1;
+                os::warn(format_args!("a checkpoint in {} has taken {} s so far", self.path.display(), time.as_secs()));
+            }
+            _ => {}
+        }
+        Ok(None)
     }
 }
 

@@ -60,6 +60,11 @@ impl Head {
         self.watchers.push((peer, worker));
     }
 
+    /// Whether any worker's heartbeat is still heard.
+    pub fn has_pulse(&self) -> bool {
+        self.watchers.iter().any(|(_, worker)| worker.is_some())
+    }
+
     /// Why workers cannot be served.
     pub fn failure(&self) -> Option<&Error> {
         if let Linkage::Unfit(error) = &self.linkage { Some(error) } else { None }

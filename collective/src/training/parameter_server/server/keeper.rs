@@ -2,19 +2,20 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::Duration;
 
 use bytemuck::allocation::try_zeroed_vec;
 use bytesize::ByteSize;
 
 use super::Control;
-use super::disk::{Disk, Restored};
+use super::disk::{Disk, Restored, Writing};
 use crate::error::{Error, ErrorKind, Result};
+use crate::membership::SLICE;
 use crate::os;
 use crate::training::parameter_server::Model;
 use crate::training::parameter_server::leader::Record;
 use crate::training::parameter_server::message::{
-    Contents, Holdings, ModelId, Order, Outcome, Reply, Request, Session, Version,
+    Contents, Holdings, ModelId, Order, Outcome, Reply, Request, Session, Version, Wanted,
 };
 use crate::training::parameter_server::store::{Payload, Push, Step, Store};
 use crate::training::parameter_server::table::{MAX_ROWS, Table};
@@ -28,7 +29,7 @@ pub(super) struct Keeper {
     term: Option<u64>,
     held: BTreeMap<Session, Held>,
     /// Pulls of a step that the leader has taken, and whose order is still on its way.
-    early_pulls: Vec<(Session, u64)>,
+    early_pulls: Vec<(Session, Wanted)>,
     queue: VecDeque<Work>,
 
     /// Shared with the thread that writes a checkpoint. It can be read meanwhile, and changes wait.
@@ -43,7 +44,7 @@ pub(super) struct Keeper {
     scratch: Vec<f32>,
 
     disk: Option<Disk>,
-    writing: Option<Receiver<Result<()>>>,
+    writing: Option<Writing>,
     /// The step of the last checkpoint that is written or on its way.
     saved: Option<u64>,
     control: Arc<Control>,
@@ -57,9 +58,15 @@ enum Held {
 
 enum Work {
     Initialize(ModelId, Model, Payload),
-    Step { pushes: Vec<(Push, f32)>, promised_bytes: usize, number: u64 },
+    Step {
+        pushes: Vec<(Push, f32)>,
+        promised_bytes: usize,
+        number: u64,
+    },
     Answer(Session, Reply),
     Checkpoint(u64, Option<Box<Record>>),
+    /// Holds up the rest of the queue until the checkpoint is written.
+    Settle,
 }
 
 impl Keeper {
@@ -135,8 +142,7 @@ impl Keeper {
     /// Either promises that the push can be applied, or drops it.
     pub fn hold_push(&mut self, session: Session, contents: Contents, payload: Payload) -> Result<()> {
         let (push, store) = (Push { contents, payload }, self.store()?);
-        let mut bytes = 0;
-        let used: usize = store.tables.iter().map(|table| table.len() * table.row_bytes()).sum();
+        let (used, mut bytes) = (store.table_bytes(), 0);
         for ((name, table), rows) in store.model.tables.keys().zip(&store.tables).zip(store.new_rows(&push)) {
             bytes += rows * table.row_bytes();
             let limit = match self.table_bytes.filter(|&limit| used + self.promised_bytes + bytes > limit) {
@@ -157,12 +163,18 @@ impl Keeper {
         Ok(())
     }
 
-    pub fn pull(&mut self, session: Session, least: Version) {
-        if self.term == Some(least.term) && least.step > self.holdings.step {
-            self.early_pulls.push((session, least.step));
-        } else {
-            self.answer(session, Ok(Outcome::Applied));
+    pub fn pull(&mut self, session: Session, wanted: Wanted) {
+        if self.term == Some(wanted.least.term) && wanted.least.step > self.holdings.step {
+            return self.early_pulls.push((session, wanted));
         }
+        if wanted.is_saved {
+            // The leader has ordered that checkpoint, but a follower may not have heard yet.
+            if self.place.0 > 0 {
+                self.obey(Order::Checkpoint);
+            }
+            self.queue.push_back(Work::Settle);
+        }
+        self.answer(session, Ok(Outcome::Applied));
     }
 
     pub fn obey(&mut self, order: Order) {
@@ -180,7 +192,7 @@ impl Keeper {
                 let Some(Held::Model(model, payload)) = self.held.remove(&session) else {
                     unreachable!("the leader initializes only with what every server holds")
                 };
-                self.holdings.model = Some(session);
+                (self.holdings.model, self.saved) = (Some(session), None);
                 self.queue.push_back(Work::Initialize(session, model, payload));
             }
             Order::Step(sessions) => {
@@ -195,22 +207,23 @@ impl Keeper {
                 self.holdings.step += 1;
                 let number = self.holdings.step;
                 self.queue.push_back(Work::Step { pushes, promised_bytes, number });
-                let due: Vec<_> = self.early_pulls.extract_if(.., |(_, step)| *step <= number).collect();
-                due.into_iter().for_each(|(session, _)| self.answer(session, Ok(Outcome::Applied)));
+                std::mem::take(&mut self.early_pulls).into_iter().for_each(|(session, it)| self.pull(session, it));
             }
             Order::Answer(session, outcome) => {
                 self.forget(session);
                 self.answer(session, outcome);
             }
             Order::Forget(session) => self.forget(session),
-            Order::Checkpoint => self.checkpoint(None),
-            Order::Beat | Order::End | Order::Refused(_) => {}
+            Order::Checkpoint if self.saved != Some(self.holdings.step) => self.checkpoint(None),
+            Order::Checkpoint | Order::Beat | Order::End | Order::Refused(_) => {}
         }
     }
 
     pub fn checkpoint(&mut self, record: Option<Box<Record>>) {
         self.saved = Some(self.holdings.step);
         self.queue.push_back(Work::Checkpoint(self.holdings.step, record));
+        // Training starts only once there is a checkpoint to go back to.
+        self.queue.extend((self.holdings.step == 0).then_some(Work::Settle));
     }
 
     /// The term has ended, and with it every session.
@@ -254,13 +267,11 @@ impl Keeper {
     pub fn next_reply(&mut self) -> Option<(Session, Reply)> {
         loop {
             let is_free = self.step.is_none() && self.writing.is_none();
-            let may_start = match self.queue.front()? {
-                // Training starts only once there is a checkpoint to go back to.
-                Work::Answer(_, Reply::Weights(version, ..)) => version.step > 0 || self.writing.is_none(),
-                Work::Answer(..) => true,
-                _ => is_free,
-            };
-            match may_start.then(|| self.queue.pop_front())?? {
+            if !is_free && !matches!(self.queue.front()?, Work::Answer(..)) {
+                return None;
+            }
+            match self.queue.pop_front()? {
+                Work::Settle => {}
                 Work::Answer(session, reply) => return Some((session, reply)),
                 Work::Initialize(id, model, mut payload) => {
                     let share = model.share(self.place.0, self.place.1);
@@ -282,19 +293,18 @@ impl Keeper {
     }
 
     /// Goes on with the step in progress by a segment, and notices the end of a checkpoint.
-    pub fn work(&mut self) {
+    pub fn work(&mut self) -> Result<()> {
         if self.step.as_mut().is_some_and(|step| step.advance(exclusive(&mut self.store), &mut self.scratch)) {
             self.step.take().into_iter().flat_map(Step::into_payloads).for_each(|payload| self.recycle(payload));
         }
-        match self.writing.as_ref().map(Receiver::try_recv) {
-            None | Some(Err(TryRecvError::Empty)) => return,
-            Some(Ok(Err(error))) => {
+        if let Some(outcome) = self.writing.as_mut().map(|it| it.outcome(Duration::ZERO)).transpose()?.flatten() {
+            self.writing = None;
+            if let Err(error) = outcome {
                 os::warn(format_args!("{error}; training goes on"));
                 self.saved = None;
             }
-            Some(_) => {}
         }
-        self.writing = None;
+        Ok(())
     }
 
     pub fn changes(&self) -> u64 {
@@ -313,24 +323,30 @@ impl Keeper {
     /// Carries out what is ordered, and returns once a checkpoint has it all.
     pub fn close(&mut self, record: Option<Box<Record>>) -> Result<()> {
         // A failure so far is mended by the checkpoint that follows.
-        if self.drain().is_err() || self.saved != Some(self.holdings.step) {
+        if self.drain()?.is_err() || self.saved != Some(self.holdings.step) {
             self.checkpoint(record);
         }
-        self.drain()
+        self.drain()?
     }
 
-    fn drain(&mut self) -> Result<()> {
+    fn drain(&mut self) -> Result<Result<()>> {
         let mut outcome = Ok(());
         while self.step.is_some() || self.writing.is_some() || !self.queue.is_empty() {
-            outcome = outcome.and(self.wait_for_writer());
-            self.work();
+            outcome = outcome.and(self.wait_for_writer()?);
+            self.work()?;
             self.next_reply();
         }
-        outcome
+        Ok(outcome)
     }
 
-    pub fn wait_for_writer(&mut self) -> Result<()> {
-        self.writing.take().and_then(|writing| writing.recv().ok()).unwrap_or(Ok(()))
+    /// The outer error is that of a write which does not end, and the inner one that of a write which has failed.
+    pub fn wait_for_writer(&mut self) -> Result<Result<()>> {
+        let Some(mut writing) = self.writing.take() else { return Ok(Ok(())) };
+        loop {
+            if let Some(outcome) = writing.outcome(SLICE)? {
+                return Ok(outcome);
+            }
+        }
     }
 }
 

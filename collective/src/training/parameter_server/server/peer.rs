@@ -41,6 +41,11 @@ impl Peer {
         }
     }
 
+    /// Starts the count of its silence afresh.
+    pub fn excuse(&mut self, now: Instant) {
+        self.heard = now;
+    }
+
     pub fn is_silent(&self, timeout: Duration, now: Instant) -> bool {
         now >= self.heard + timeout
     }

@@ -13,8 +13,9 @@ use super::keeper::Keeper;
 use super::peer::Peer;
 use super::uplink::Uplink;
 use crate::error::{Error, Result};
+use crate::membership::SLICE;
 use crate::os::{self, readable};
-use crate::training::parameter_server::cluster::{Cluster, SLICE};
+use crate::training::parameter_server::cluster::Cluster;
 use crate::training::parameter_server::leader::{Offer, Output};
 use crate::training::parameter_server::message::{Caller, Hello, Order, Reply, Report, Request, Session};
 use crate::training::parameter_server::store::Payload;
@@ -37,6 +38,7 @@ pub(super) struct Service {
     workers: BTreeMap<Session, Connection>,
     /// When a worker was last connected.
     last_served: Instant,
+    last_turn: Instant,
     has_warned: bool,
     is_over: bool,
 }
@@ -53,6 +55,7 @@ impl Service {
             newcomers,
             workers,
             last_served: Instant::now(),
+            last_turn: Instant::now(),
             has_warned,
             is_over,
         }
@@ -64,18 +67,15 @@ impl Service {
             outcome = self.turn();
         }
         let Self { mut keeper, role, control, gate, workers, newcomers, .. } = self;
-        drop((gate, workers, newcomers));
-        let record = match { role } {
-            Role::Leader(head) => Some(Box::new(head.leader.record())),
-            Role::Follower(_) => None,
-        };
-        outcome.and(if control.is_dropped.load(SeqCst) { keeper.wait_for_writer() } else { keeper.close(record) })
+        let record = if let Role::Leader(head) = &role { Some(Box::new(head.leader.record())) } else { None };
+        drop((gate, workers, newcomers, role));
+        outcome?;
+        if control.is_dropped.load(SeqCst) { keeper.wait_for_writer()? } else { keeper.close(record) }
     }
 
     fn turn(&mut self) -> Result<()> {
-        // Taken before the wait, so that a server that was frozen reads what came meanwhile before it judges silence.
         let now = Instant::now();
-        if self.wait() {
+        if self.wait(now) {
             self.admit(now);
         }
         self.greet(now);
@@ -84,7 +84,7 @@ impl Service {
         self.lead(now);
 
         self.answer();
-        self.keeper.work();
+        self.keeper.work()?;
         self.answer();
         let broken = self.workers.iter_mut().filter_map(|(&session, connection)| {
             connection.send(&self.keeper, self.cluster.beat(), now).is_err().then_some(session)
@@ -94,12 +94,16 @@ impl Service {
     }
 
     /// Marks the peers that are ready, and says whether the gate is.
-    fn wait(&mut self) -> bool {
+    fn wait(&mut self, now: Instant) -> bool {
         let mut peers: Vec<_> =
             self.newcomers.iter_mut().chain(self.workers.values_mut().map(|it| &mut it.peer)).collect();
         match &mut self.role {
             Role::Leader(head) => peers.extend(head.peers()),
             Role::Follower(uplink) => peers.extend(&mut uplink.peer),
+        }
+        // This server has been frozen or busy, and its peers may have been suspended with it.
+        if now > std::mem::replace(&mut self.last_turn, now) + 2 * self.cluster.beat() {
+            peers.iter_mut().for_each(|peer| peer.excuse(now));
         }
         let mut wakers: Vec<_> = peers.iter().map(|peer| peer.waker()).chain([readable(&self.control.wake)]).collect();
         wakers.extend(self.gate.wakers());
@@ -172,12 +176,7 @@ impl Service {
                     match order {
                         Ok(Order::Refused(error)) => return Err(error),
                         Ok(Order::End) => self.is_over = true,
-                        Ok(order) => {
-                            if let Order::Forget(session) = &order {
-                                self.workers.remove(session);
-                            }
-                            self.keeper.obey(order);
-                        }
+                        Ok(order) => obey(order, &mut self.keeper, &mut self.workers),
                         Err(_) => {
                             self.workers.retain(|_, connection| !connection.is_welcome);
                             self.keeper.suspend();
@@ -228,7 +227,7 @@ impl Service {
             match output {
                 Output::Order(order) => {
                     head.broadcast(&order);
-                    self.keeper.obey(order);
+                    obey(order, &mut self.keeper, &mut self.workers);
                 }
                 Output::Checkpoint(record) => {
                     head.broadcast(&Order::Checkpoint);
@@ -246,9 +245,12 @@ impl Service {
             // The workers have not gone, and nobody is left to take an order.
             head.leader.take_outputs();
         }
-        if !self.workers.is_empty() {
+        // A worker that has finished may be between two sessions, with the result still to fetch.
+        if !self.workers.is_empty() || head.has_pulse() {
             self.last_served = now;
-        } else if head.leader.is_over(now >= self.last_served + self.cluster.start_timeout) {
+        }
+        let idle = now.saturating_duration_since(self.last_served);
+        if idle >= self.cluster.beat() && head.leader.is_over(idle >= self.cluster.start_timeout) {
             head.broadcast(&Order::End);
             self.is_over = true;
         }
@@ -266,6 +268,13 @@ impl Service {
             head.leader.leave(session);
         }
     }
+}
+
+fn obey(order: Order, keeper: &mut Keeper, workers: &mut BTreeMap<Session, Connection>) {
+    if let Order::Forget(session) = &order {
+        workers.remove(session);
+    }
+    keeper.obey(order);
 }
 
 fn serve(
@@ -289,7 +298,7 @@ fn serve(
         (Request::Push(stamp, contents), role) => {
             held(role, Offer::Push(stamp), keeper.hold_push(session, contents, payload));
         }
-        (Request::Pull(least), _) => keeper.pull(session, least),
+        (Request::Pull(wanted), _) => keeper.pull(session, wanted),
         (Request::Lookup { table, .. }, _) => {
             connection.reply_with_rows(keeper.table(table).map_err(io::Error::other)?, &payload.ids);
         }

@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::Control;
 use super::peer::Peer;
 use crate::error::{Error, ErrorKind, Result};
-use crate::membership::is_refusal;
-use crate::training::parameter_server::cluster::{Cluster, SLICE};
+use crate::membership::{SLICE, is_refusal};
+use crate::training::parameter_server::cluster::Cluster;
 use crate::training::parameter_server::message::{Caller, Holdings, Order, Report};
 
 pub(super) struct Uplink {
