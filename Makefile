@@ -90,7 +90,7 @@ lint: test-packages
 	$(TORCH)/mypy
 
 bench:
-	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees
+	cargo bench --locked -p sirtaki-bench --bench throughput --bench guarantees --bench parameter_server
 	cargo build --release --locked -p sirtaki-launcher
 	python3 benches/hostfile.py target/release/sirtaki
 	cargo bench --locked -p sirtaki-examples --bench chaos

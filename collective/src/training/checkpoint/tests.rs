@@ -29,6 +29,7 @@ fn every_type_and_shape_comes_back() {
     for (&dtype, shape) in DType::ALL.iter().zip([&[3, 1][..], &[0, 2], &[]].into_iter().cycle()) {
         saved.insert(format!("\"{dtype}\" é"), Tensor::zeros(dtype, shape).unwrap()).unwrap();
     }
+    saved.set("floats", &Vec::from_iter((1..200).map(|index| 1e-7 / f64::from(index)))).unwrap();
     let checkpoints = Checkpoints::new(folder.path().join("new/folder")).unwrap();
     assert_eq!(checkpoints.latest(), Ok(None));
     for (number, saved) in [(1, Snapshot::new()), (2, saved)] {
