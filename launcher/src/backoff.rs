@@ -26,10 +26,15 @@ impl Backoff {
         (self.started, self.ready_at) = (Some(now), None);
     }
 
+    /// Whether what was last started has run long enough to clear its record.
+    pub fn has_proved(&self, now: Instant) -> bool {
+        self.started.is_some_and(|started| now - started >= TIME_TO_PROVE)
+    }
+
     /// Returns how long to wait.
     pub fn failed(&mut self, now: Instant) -> Duration {
-        let has_proved = self.started.take().is_some_and(|started| now - started >= TIME_TO_PROVE);
-        let wait = self.next_wait.filter(|_| !has_proved);
+        let wait = self.next_wait.filter(|_| !self.has_proved(now));
+        self.started = None;
         self.next_wait = Some(wait.map_or(self.min, |wait| wait.saturating_mul(2).min(self.max)));
         // No clock can show the end of a wait that is meant as "never".
         let wait = wait.unwrap_or_default().min(Duration::from_secs(u32::MAX.into()));

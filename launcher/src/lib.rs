@@ -30,6 +30,7 @@ mod jobs;
 pub mod pods;
 mod quantity;
 mod run;
+mod shortage;
 
 pub use cluster::Cluster;
 pub use error::{Error, Result};

@@ -10,7 +10,6 @@ use rustix::event::PollFd;
 
 use super::history::{Column, table};
 use super::job::{Purpose, State};
-use crate::error::Error;
 use crate::os::{self, readable};
 use crate::rank::Rank;
 use crate::transport::frame::Framed;
@@ -47,12 +46,12 @@ impl Inquest {
         self.hearing.push(Framed::new(socket));
     }
 
-    pub fn open(&mut self, state: &State, cause: &Error) {
+    pub fn open(&mut self, state: &State, blamed: Option<Rank>) {
         // A subset's parent has its own, and an elastic job gets over its failures.
-        if !state.is_whole || state.config.master.is_some() || self.deadline.is_some() {
+        if !state.is_whole || state.config.master.is_some() || self.deadline.is_some() && blamed.is_none() {
             return;
         }
-        let (blamed, departed) = (cause.rank().map(Rank::new), state.departed.lock().clone());
+        let departed = state.departed.lock().clone();
         let is_there = |rank: &Rank| Some(*rank) != blamed && departed.iter().all(|(gone, _)| gone != rank);
         let witnesses: Vec<_> = (0..state.roster.size().min(MAX_WITNESSES)).map(Rank::new).filter(is_there).collect();
         let knows_more = blamed.is_some_and(|rank| rank == state.rank || self.columns.contains_key(&rank));

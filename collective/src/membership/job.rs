@@ -48,7 +48,7 @@ pub(crate) enum ChannelId {
 pub(super) enum Purpose {
     Health { view: u32 },
     Channel { id: ChannelId, from: Rank },
-    Timeline,
+    Timeline { number: u32 },
     Inquest,
 }
 
@@ -57,7 +57,7 @@ impl Purpose {
         match self {
             Self::Health { view } => u64::from(view),
             Self::Channel { id, from } => (id as u64 + 1) << 32 | u64::from(from.0),
-            Self::Timeline => 3 << 32,
+            Self::Timeline { number } => 3 << 32 | u64::from(number),
             Self::Inquest => 4 << 32,
         }
     }
@@ -67,7 +67,7 @@ impl Purpose {
             (0, view) => Self::Health { view },
             (1, from) => Self::Channel { id: ChannelId::Data, from: Rank(from) },
             (2, from) => Self::Channel { id: ChannelId::Negotiation, from: Rank(from) },
-            (3, _) => Self::Timeline,
+            (3, number) => Self::Timeline { number },
             _ => Self::Inquest,
         }
     }
@@ -88,8 +88,8 @@ pub(crate) struct State {
     pub device: OnceLock<usize>,
     pub history: History,
     pub timeline: Timeline,
-    /// The latest stall of a `World`, until the monitor has taken it.
-    pub(super) stall: Mutex<Option<Error>>,
+    /// Set by a stall, until the monitor has seen it.
+    pub(super) has_stalled: AtomicBool,
     /// That of the thread that made the job.
     pub(super) activity: Arc<Activity>,
     subsets: Mutex<Vec<Weak<State>>>,
@@ -163,7 +163,7 @@ impl State {
     pub fn note(&self, error: &Error) {
         self.has_missed_peer.fetch_or(matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::PeerLost), Relaxed);
         if error.kind() == ErrorKind::Stalled {
-            *self.stall.lock() = Some(error.clone());
+            self.has_stalled.store(true, Relaxed);
             self.wake_monitor.set();
         }
         self.parent.get().and_then(Weak::upgrade).inspect(|parent| parent.note(error));
@@ -178,7 +178,7 @@ impl State {
             title: own.describe(),
             address: first.address,
             pass: self.pass.clone(),
-            purpose: Purpose::Timeline.encode(),
+            purpose: |number| Purpose::Timeline { number }.encode(),
             shares_clock: own.machine == first.machine,
         };
         self.timeline.start(path, station)
@@ -335,7 +335,7 @@ impl Job {
             device: OnceLock::new(),
             history: History::default(),
             timeline: Timeline::new()?,
-            stall: Mutex::default(),
+            has_stalled: false.into(),
             activity: Activity::of_this_thread(),
             subsets: Mutex::default(),
             parent: OnceLock::new(),

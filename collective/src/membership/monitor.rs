@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::Sender;
@@ -135,9 +136,8 @@ impl Monitor {
 
             let now = Instant::now();
             self.closing.retain_mut(|(link, deadline)| link.wind_down() && now < *deadline);
-            if let Some(stall) = self.state.stall.lock().take().filter(|_| now >= self.next_stall) {
-                self.next_stall = now + self.state.config.stall_timeout / 2;
-                self.inquest.open(&self.state, &stall);
+            if self.state.has_stalled.swap(false, Relaxed) && now >= self.next_stall {
+                self.open_inquest(None);
             }
             self.inquest.advance(&self.state);
             if self.has_ended && self.closing.is_empty() && self.inquest.deadline().is_none() {
@@ -155,13 +155,24 @@ impl Monitor {
         }
     }
 
+    fn open_inquest(&mut self, blamed: Option<Rank>) {
+        self.next_stall = Instant::now() + self.state.config.stall_timeout / 2;
+        self.inquest.open(&self.state, blamed);
+    }
+
     fn admit(&mut self) {
         for (purpose, socket) in self.gate.admit() {
             match Purpose::decode(purpose) {
                 Purpose::Health { view } => self.early.push((view, socket)),
                 Purpose::Channel { id, from } => self.state.arrivals[id as usize].deliver(from, socket),
-                Purpose::Timeline => self.state.timeline.deliver(socket),
-                Purpose::Inquest => self.inquest.admit(socket),
+                Purpose::Timeline { number } => self.state.timeline.deliver(number, socket),
+                // One that comes too late for the last inquest must not start another.
+                Purpose::Inquest if self.inquest.deadline().is_none() && Instant::now() < self.next_stall => {}
+                Purpose::Inquest => {
+                    // A rank that has joined is not told of a stall in any other way.
+                    self.open_inquest(None);
+                    self.inquest.admit(socket);
+                }
             }
         }
         if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
@@ -210,8 +221,7 @@ impl Monitor {
                     for (_, socket) in self.early.drain(..) {
                         Framed::new(socket).send(&Message::Failed(error.clone()));
                     }
-                    self.inquest.open(&self.state, &error);
-                    self.next_stall = Instant::now() + self.state.config.stall_timeout;
+                    self.open_inquest(error.rank().map(Rank::new));
                     self.state.fail(error);
                     self.closing.iter_mut().for_each(|(_, deadline)| *deadline = Instant::now() + LAST_WORDS);
                 }

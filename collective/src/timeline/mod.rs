@@ -12,7 +12,7 @@ mod writer;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -55,13 +55,16 @@ pub(crate) struct Station {
     pub title: String,
     pub address: SocketAddr,
     pub pass: Pass,
-    pub purpose: u64,
+    /// That of a call for the timeline with this number.
+    pub purpose: fn(u32) -> u64,
     /// Whether it has rank 0's kernel, and so its clock.
     pub shares_clock: bool,
 }
 
 pub(crate) struct Timeline {
     is_on: AtomicBool,
+    /// How many have been started. It tells the callers of one from those of the next.
+    count: AtomicU32,
     /// Made on first use, since any subscriber makes all of a process's spans cost a little more.
     subscriber: OnceLock<Subscriber>,
     mailbox: Arc<Mailbox>,
@@ -78,7 +81,7 @@ struct Subscriber {
 
 /// For the timeline's thread.
 struct Mailbox {
-    callers: Mutex<Vec<Socket>>,
+    callers: Mutex<Vec<(u32, Socket)>>,
     must_stop: AtomicBool,
     has_news: Event,
 }
@@ -86,7 +89,13 @@ struct Mailbox {
 impl Timeline {
     pub fn new() -> Result<Self> {
         let mailbox = Arc::new(Mailbox { callers: Mutex::default(), must_stop: false.into(), has_news: Event::new()? });
-        Ok(Self { is_on: false.into(), subscriber: OnceLock::new(), mailbox, running: Mutex::default() })
+        Ok(Self {
+            is_on: false.into(),
+            count: 0.into(),
+            subscriber: OnceLock::new(),
+            mailbox,
+            running: Mutex::default(),
+        })
     }
 
     /// If the timeline is on, it gets the spans that this thread makes while the guard lives.
@@ -105,6 +114,7 @@ impl Timeline {
         if running.is_some() {
             return Err(Error::misuse("the timeline is on already"));
         }
+        let number = self.count.fetch_add(1, Relaxed);
         let file = (station.rank == Rank(0)).then(|| writer::TraceFile::create(path)).transpose()?;
         let subscriber = self.subscriber.get_or_init(|| {
             let recorder = Arc::new(Recorder::default());
@@ -121,8 +131,8 @@ impl Timeline {
             let _is_running = is_running;
             os::policy::give_way();
             match file {
-                Some(file) => writer::run(file, source, &station, &mailbox),
-                None => sender::run(source, &station, &mailbox).unwrap_or_else(|error: io::Error| {
+                Some(file) => writer::run(file, number, source, &station, &mailbox),
+                None => sender::run(number, source, &station, &mailbox).unwrap_or_else(|error: io::Error| {
                     tracing::debug!(%error, "the timeline has lost rank 0");
                 }),
             }
@@ -144,8 +154,8 @@ impl Timeline {
     }
 
     /// Takes another rank's connection.
-    pub fn deliver(&self, socket: Socket) {
-        self.mailbox.callers.lock().push(socket);
+    pub fn deliver(&self, number: u32, socket: Socket) {
+        self.mailbox.callers.lock().push((number, socket));
         self.mailbox.has_news.set();
     }
 }

@@ -50,9 +50,9 @@ impl Patience<'_> {
     }
 }
 
-pub(super) fn run(mut source: Source, station: &Station, mailbox: &Mailbox) -> io::Result<()> {
+pub(super) fn run(number: u32, mut source: Source, station: &Station, mailbox: &Mailbox) -> io::Result<()> {
     let mut patience = Patience { mailbox, deadline: None };
-    let mut dial = Dial::start(station.address.into(), &station.pass, station.purpose)?;
+    let mut dial = Dial::start(station.address.into(), &station.pass, (station.purpose)(number))?;
     while !dial.advance()? {
         patience.wait(readable(&dial))?;
     }

@@ -18,6 +18,8 @@ pub(super) struct Source {
     /// Events that have not been taken yet. Each starts with a comma.
     text: String,
     started: i64,
+    /// Times, each with the offset to rank 0's clock that was estimated then.
+    offsets: Vec<(i64, i64)>,
     pub totals: Totals,
 }
 
@@ -25,7 +27,7 @@ impl Source {
     pub fn new(recorder: Arc<Recorder>, station: &Station) -> Self {
         recorder.restart();
         let (process, titles, text, totals) = (station.rank.index() + 1, Vec::new(), String::new(), Totals::default());
-        let mut source = Self { recorder, process, titles, text, started: clock(), totals };
+        let mut source = Self { recorder, process, titles, text, started: clock(), offsets: Vec::new(), totals };
         source.describe("process_name", 0, json!({"name": station.title}));
         source.describe("process_sort_index", 0, json!({"sort_index": process}));
         source
@@ -34,6 +36,10 @@ impl Source {
     /// The events since the last call, with `offset` nanoseconds added to their times.
     pub fn take(&mut self, offset: i64, is_last: bool) -> String {
         let Harvest { tracks, records, dropped } = self.recorder.harvest(is_last);
+        if matches!(self.offsets[..], [.., (_, one), (_, other)] if one == offset && other == offset) {
+            self.offsets.pop();
+        }
+        self.offsets.push((clock(), offset));
         for (title, is_thread) in tracks {
             self.titles.push(Value::from(title.as_str()).to_string());
             self.describe("thread_name", self.titles.len(), json!({"name": title}));
@@ -42,7 +48,7 @@ impl Source {
         self.text.reserve(100 * records.len());
         for record in &records {
             self.totals.add(record);
-            self.write(record, offset);
+            self.write(record);
         }
         (self.totals.elapsed, self.totals.dropped) = (clock() - self.started, self.totals.dropped + dropped);
         std::mem::take(&mut self.text)
@@ -53,10 +59,10 @@ impl Source {
         _ = write!(self.text, ",\n{event}");
     }
 
-    fn write(&mut self, record: &Record, offset: i64) {
+    fn write(&mut self, record: &Record) {
+        let [start, end] = [record.start, record.end].map(|time| shifted(&self.offsets, time));
         let Self { process, text, .. } = self;
-        let (name, thread, start, time) =
-            (record.name, record.track + 1, record.start + offset, record.end - record.start);
+        let (name, thread, time) = (record.name, record.track + 1, (end - start).max(0));
         _ = write!(text, ",\n{{\"ph\":\"X\",\"name\":\"{name}\",\"pid\":{process},\"tid\":{thread},");
         _ = write!(
             text,
@@ -70,5 +76,22 @@ impl Source {
             _ = write!(text, ",\"args\":{{\"operation\":{}}}", self.titles[operation as usize]);
         }
         text.push('}');
+    }
+}
+
+/// The offset glides from one estimate to the next, since a jump could make two spans of a track overlap.
+fn shifted(offsets: &[(i64, i64)], time: i64) -> i64 {
+    let next = offsets.partition_point(|&(at, _)| at < time).min(offsets.len() - 1);
+    let ((from, old), (to, new)) = (offsets[next.saturating_sub(1)], offsets[next]);
+    time + old + ((new - old) as f64 * (time - from) as f64 / (to - from).max(1) as f64) as i64
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_change_of_the_offset_keeps_times_in_order() {
+        let shifted =
+            [0, 1000, 1500, 2000, 2001].map(|time| super::shifted(&[(1000, 50), (2000, 10), (3000, 10)], time));
+        assert_eq!(shifted, [50, 1050, 1530, 2010, 2011]);
     }
 }

@@ -49,13 +49,15 @@ impl TraceFile {
     }
 }
 
-pub(super) fn run(mut file: TraceFile, mut source: Source, station: &Station, mailbox: &Mailbox) {
+pub(super) fn run(mut file: TraceFile, number: u32, mut source: Source, station: &Station, mailbox: &Mailbox) {
     let (mut links, mut ranks) = (Vec::<Framed>::new(), BTreeMap::new());
     // The ranks that have not ended their timelines, whether or not they have called yet.
     let (mut awaited, mut due, mut deadline) = (station.size - 1, Instant::now(), None);
     loop {
         mailbox.has_news.clear();
-        links.extend(mailbox.callers.lock().drain(..).map(Framed::new));
+        let callers: Vec<_> = mailbox.callers.lock().extract_if(.., |(wanted, _)| *wanted <= number).collect();
+        links
+            .extend(callers.into_iter().filter(|(wanted, _)| *wanted == number).map(|(_, socket)| Framed::new(socket)));
         links.retain_mut(|link| {
             loop {
                 match link.recv() {

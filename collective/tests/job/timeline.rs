@@ -72,8 +72,8 @@ fn one_file_has_every_phase_of_every_tensor_on_every_rank() {
         config.host_id = Some((rank / 2).to_string());
         let world = World::new(config).unwrap();
         let sum = |name| world.allreduce(name, vec![1f32; 5000], Op::Sum.compression(Compression::F16)).unwrap();
+        sum("unseen").wait().unwrap();
         for round in ["first", "second"] {
-            sum("unseen").wait().unwrap();
             world.start_timeline(&path).unwrap();
             assert_fails(world.start_timeline(&path), ErrorKind::Misuse, "on already");
             [round, NAME, "", "", ""].map(sum).into_iter().for_each(|pending| drop(pending.wait().unwrap()));
@@ -154,6 +154,9 @@ fn after_a_stall_the_ranks_last_operations_are_shown_once() {
     if role().is_some() {
         let world = sirtaki::init().unwrap();
         world.allreduce("both", [1], Op::Sum).unwrap().wait().unwrap();
+        if role().unwrap() == "joins" && world.rank() == 0 {
+            return drop(world.join());
+        }
         let name = if world.rank() == 2 { "odd" } else { "even" };
         return assert_fails(world.allreduce(name, [1], Op::Sum).unwrap().wait(), ErrorKind::Stalled, "");
     }
@@ -162,6 +165,11 @@ fn after_a_stall_the_ranks_last_operations_are_shown_once() {
     assert!(ranks.iter_mut().all(Process::succeeds));
     let rows = r#"1 allreduce "both" * 1 allreduce "both"*2 allreduce "even" * 2 allreduce "odd""#;
     assert_logged(folder.path(), &format!("the last operations of all ranks:*ranks 0-1 (*rank 2 (*{rows}"));
+
+    let folder = tempfile::tempdir().unwrap();
+    let (_rendezvous, mut ranks) = launch(folder.path(), "joins", &[("SIRTAKI_STALL_TIMEOUT", "500ms")]);
+    assert!(ranks.iter_mut().all(Process::succeeds));
+    assert_logged(folder.path(), r#"2 join * 2 allreduce "even" * 2 allreduce "odd""#);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 use sirtaki::Config;
 use sirtaki::training::parameter_server::{Event, Server, Settings};
@@ -91,8 +91,11 @@ impl Options {
         // Events wait in a channel, so that a reader who falls behind does not hold up the server.
         let (sender, events) = std::sync::mpsc::channel();
         let server = Arc::new(Server::start(&config, self.index, settings, move |event| _ = sender.send(event))?);
-        let (mut signals, stoppable) = (Signals::new([SIGINT, SIGTERM])?, server.clone());
-        std::thread::Builder::new().spawn(move || signals.forever().for_each(|_| stoppable.stop()))?;
+        let (mut signals, stoppable) = (Signals::new([SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?, server.clone());
+        // A launcher passes the last two on to all its processes, and they are meant for the workers.
+        let is_ending = |signal: &i32| [SIGINT, SIGTERM].contains(signal);
+        std::thread::Builder::new()
+            .spawn(move || signals.forever().filter(is_ending).for_each(|_| stoppable.stop()))?;
 
         _ = print(format!("server {} of {} listens at {}\n", server.index(), server.count(), server.address()));
         for event in events.into_iter().filter(|_| !self.quiet) {

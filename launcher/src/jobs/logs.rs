@@ -46,10 +46,12 @@ impl Job {
     pub async fn print_logs(&self, cluster: &Cluster, part: &Part) -> Result<()> {
         let pods = self.started_pods(cluster, part).await?;
         ensure!(!pods.is_empty(), "no such pod has started\n{}", self.status(cluster).await?);
+        let mut failures = Vec::new();
         for pod in pods {
-            Log::of(cluster, &pod, part).copy(false).await??;
+            // A pod whose node is gone must not hide the others.
+            Log::of(cluster, &pod, part).copy(false).await?.unwrap_or_else(|error| failures.push(error));
         }
-        Ok(())
+        failures.into_iter().next().map_or(Ok(()), |error| Err(error.into()))
     }
 
     /// Prints it as it comes, until the job ends, and then fails if the job has.
@@ -154,7 +156,8 @@ impl<'a> Log<'a> {
             };
             let copied = self.copy(!has_ended).await?;
             if has_ended {
-                return Ok(copied?);
+                copied.unwrap_or_else(say);
+                return Ok(());
             }
             tokio::time::sleep(POLL_PERIOD).await;
         }

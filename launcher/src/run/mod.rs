@@ -125,7 +125,7 @@ impl Plan {
     }
 
     fn is_local(&self, host: &str) -> bool {
-        !self.shell.is_for_pods() && network::is_this_host(host)
+        host == "localhost" || !self.shell.is_for_pods() && network::is_this_host(host)
     }
 
     fn remote_hosts(&self) -> impl Iterator<Item = &Host> {

@@ -39,6 +39,18 @@ fn a_killed_server_and_killed_or_frozen_workers_are_replaced() {
 }
 
 #[test]
+fn servers_outlive_a_signal_for_the_workers_and_a_lost_chief_fails_the_job() {
+    let folder = Folder::for_workers_that(train);
+    let mut job = folder.start(&mut sirtaki("run --servers 1 -np 2", &[]));
+    halfway(&job, [0, 1]);
+    kill_process(server(&job, 0), Signal::USR1).unwrap();
+    ["chief dies", "go on"].into_iter().for_each(|name| folder.write(name, ""));
+    assert_eq!(job.code(), Some(1));
+    job.says("the chief, was lost after training");
+    assert!(!job.log().contains("starts again"));
+}
+
+#[test]
 fn a_job_that_was_stopped_resumes_from_its_servers_checkpoints() {
     let folder = Folder::for_workers_that(train);
     let mut job = folder.start(&mut sirtaki("run --servers 2 -np 1 --epochs 2 --checkpoint-dir saved", &[]));

@@ -35,6 +35,9 @@ pub fn train(folder: &Path) -> anyhow::Result<()> {
     let mut counts = weights[0].1.clone();
     counts.dedup();
     println!("counts {counts:?}");
+    if client.is_chief() && folder.join("chief dies").exists() {
+        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)?;
+    }
     Ok(())
 }
 

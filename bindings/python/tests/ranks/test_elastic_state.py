@@ -225,3 +225,16 @@ def test_what_a_checkpoint_cannot_hold_or_fill_is_named(tmp_path):
         run(ObjectState(epoch=0))
     with pytest.raises(OSError, match="could not make the folder"):
         ObjectState().use_checkpoints("/dev/null/folder")
+
+
+def test_putting_another_object_in_a_values_place_is_rolled_back_too():
+    state = step(training(0))
+    state.save()
+    scheduler = state.scheduler
+    for other in [training(1).scheduler, None]:
+        state.scheduler = other
+        state.restore()
+        assert state.scheduler is scheduler and scheduler.last_epoch == 1
+    state.scheduler = None if hvd.rank() == 0 else scheduler
+    state.sync()
+    assert state.scheduler is None

@@ -28,6 +28,11 @@ pub enum Event {
         /// What was noticed.
         cause: String,
     },
+    /// Training is over for this worker, and it is the one to save the model.
+    Chief {
+        /// Its name, as in [`Event::Lost`].
+        worker: String,
+    },
     /// Anything else that is worth a line, such as a worker that has joined or gone.
     Notice(String),
     /// Every epoch and the last evaluation are done.
@@ -72,6 +77,7 @@ impl fmt::Display for Event {
                 write!(f, "server {server} resumes from its checkpoint of step {step}; {lost} {updates} lost")
             }
             Self::Lost { worker, cause } => write!(f, "{worker} is lost: {cause}"),
+            Self::Chief { worker } => write!(f, "{worker} is the chief"),
             Self::Notice(text) => f.write_str(text),
             Self::Finished => f.write_str("training has finished"),
         }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use sirtaki::training::Exit;
 
 use crate::backoff::Backoff;
+use crate::shortage::Shortage;
 
 /// How long a pod gets to end by itself, which keeps its log: after its worker was lost, and after the job has ended.
 const LINGER_LOST: Duration = Duration::from_secs(3);
@@ -101,7 +102,7 @@ pub struct Controller {
     servers: usize,
     min_workers: usize,
     timeout: Duration,
-    short_since: Option<Instant>,
+    shortage: Option<Shortage>,
     stage: Stage,
     places: BTreeMap<PlaceId, Place>,
     own: BTreeMap<String, Own>,
@@ -112,7 +113,7 @@ impl Controller {
     pub fn new(job: &str, term: u64, servers: usize, min_workers: usize, timeout: Duration) -> Self {
         let places = (0..servers).map(|index| ((Role::Server, index), Place::default())).collect();
         let (job, stage, own) = (job.to_owned(), Stage::Clearing, BTreeMap::new());
-        Self { job, term, servers, min_workers, timeout, short_since: None, stage, places, own, made: 0 }
+        Self { job, term, servers, min_workers, timeout, shortage: None, stage, places, own, made: 0 }
     }
 
     pub fn lost(&mut self, pod: &str, now: Instant) {
@@ -205,9 +206,9 @@ impl Controller {
         let running = self.own.keys().map(|name| pods[name.as_str()]).filter(|pod| pod.phase == Phase::Running);
         let (servers, workers): (Vec<_>, Vec<_>) = running.partition(|pod| pod.place.0 == Role::Server);
         let is_short = servers.len() < self.servers || workers.len() < self.min_workers;
-        self.short_since = self.short_since.or(Some(now)).filter(|_| is_short);
+        let end = self.shortage.get_or_insert_with(|| Shortage::new(self.timeout, now)).update(is_short, now);
         match self.stage {
-            Stage::Training if self.short_since.is_some_and(|since| now - since >= self.timeout) => {
+            Stage::Training if end.is_some_and(|end| end <= now) => {
                 actions.push(Action::GiveUp);
             }
             Stage::Finishing if workers.is_empty() => actions.push(Action::Succeed),

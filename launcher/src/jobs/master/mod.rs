@@ -66,8 +66,21 @@ pub async fn serve(name: &str, pod: &str, ip: IpAddr) -> Result<u8> {
         controller.ended(Instant::now());
     }
     let progress = Progress { master: pod.to_owned(), refusal: None, ..earlier };
-    let mut office =
-        Office { cluster, job, owner, term, plan, address, strategy, news, controller, progress, published: None };
+    let mut office = Office {
+        cluster,
+        job,
+        owner,
+        term,
+        plan,
+        address,
+        strategy,
+        news,
+        controller,
+        progress,
+        published: None,
+        killed: Vec::new(),
+        chief: None,
+    };
     office.run().await
 }
 
@@ -94,6 +107,9 @@ struct Office {
     controller: Controller,
     progress: Progress,
     published: Option<(Progress, Instant)>,
+    killed: Vec<String>,
+    /// The pod of the worker that is to save the model.
+    chief: Option<String>,
 }
 
 /// What to do after a round.
@@ -129,6 +145,7 @@ impl Office {
             match news {
                 News::Lost(worker) => self.controller.lost(pod_of(&worker), Instant::now()),
                 News::Left(worker) => self.controller.left(pod_of(&worker)),
+                News::Chief(worker) => self.chief = Some(pod_of(&worker).to_owned()),
                 News::Finishing => self.controller.finishing(),
                 News::Report(line) => self.progress.last_report = Some(line),
                 News::Ended(outcome) => self.end(outcome),
@@ -142,6 +159,10 @@ impl Office {
             self.progress.outcome = Some(outcome);
             self.controller.ended(Instant::now());
             self.hear();
+            if let Some(pod) = self.chief.as_ref().filter(|pod| self.killed.contains(pod)) {
+                let problem = format!("the chief's pod {pod} was lost after training, and did not finish the program");
+                self.progress.outcome = self.progress.outcome.take().map(|outcome| outcome.and(Err(problem)));
+            }
         }
     }
 
@@ -185,6 +206,7 @@ impl Office {
                 let problem = pod::problem(pods, &pod).filter(|_| exit != Exit::Success);
                 problem.into_iter().for_each(|problem| say(format_args!("pod {pod}: {problem}")));
                 tell(&pod, &|master, worker| master.report_exit(worker, exit));
+                self.killed.extend((exit == Exit::Killed).then_some(pod));
             }
             Action::Fail(pod) => {
                 let job = self.job.name();

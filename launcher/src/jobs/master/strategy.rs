@@ -16,6 +16,7 @@ use crate::run::console::say;
 pub enum News {
     Lost(String),
     Left(String),
+    Chief(String),
     Finishing,
     Report(String),
     Ended(Result<(), String>),
@@ -92,7 +93,11 @@ fn of_servers(event: parameter_server::Event) -> Option<News> {
         return Some(report(event.to_string()));
     }
     say(&event);
-    if let parameter_server::Event::Lost { worker, .. } = event { Some(News::Lost(worker)) } else { None }
+    match event {
+        parameter_server::Event::Lost { worker, .. } => Some(News::Lost(worker)),
+        parameter_server::Event::Chief { worker } => Some(News::Chief(worker)),
+        _ => None,
+    }
 }
 
 fn report(line: String) -> News {

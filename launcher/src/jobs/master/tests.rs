@@ -184,6 +184,18 @@ fn a_job_with_servers_fails_on_a_workers_error_or_when_it_cannot_run() {
 }
 
 #[test]
+fn a_job_with_servers_fails_if_its_worker_is_killed_again_and_again() {
+    let mut model = Model::running(1, 1);
+    let has_given_up = (0..1000).any(|_| {
+        for pod in model.pods.iter_mut().filter(|pod| pod.place.0 == Role::Worker && pod.is_live()) {
+            pod.phase = if pod.phase == Phase::Running { Phase::Ended(Exit::Killed) } else { Phase::Running };
+        }
+        model.step().contains("GiveUp")
+    });
+    assert!(has_given_up);
+}
+
+#[test]
 fn a_server_is_remade_once_the_last_is_gone_and_its_error_ends_the_job() {
     let mut model = Model::running(1, 1);
     model.pod("server-0-1x1").is_terminating = true;

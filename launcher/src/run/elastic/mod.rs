@@ -7,7 +7,6 @@
 mod discovery;
 mod pool;
 mod servers;
-mod shortage;
 pub mod with_master;
 pub mod with_servers;
 mod workers;

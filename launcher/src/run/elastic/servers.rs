@@ -15,6 +15,9 @@ use crate::run::fleet::Fleet;
 use crate::run::protocol::{Failure, Order, Report, Seat, Start};
 use crate::run::{Plan, Variables};
 
+/// A server that keeps being killed, as for want of memory, ends the job.
+const MAX_EARLY_DEATHS: usize = 20;
+
 /// How many servers a job has, and the flags for each.
 pub struct Serving {
     pub count: usize,
@@ -45,6 +48,7 @@ struct Server<'a> {
     /// The number by which the agent and the console know its process.
     process: Option<usize>,
     starts: usize,
+    early_deaths: usize,
     backoff: Backoff,
 }
 
@@ -68,6 +72,7 @@ impl<'a> Servers<'a> {
             seat: None,
             process: None,
             starts: 0,
+            early_deaths: 0,
             backoff: backoff.clone(),
         };
         let (servers, token) =
@@ -162,10 +167,17 @@ impl<'a> Servers<'a> {
             Report::Exited(process, failure) => {
                 server.process = None;
                 fleet.send(link, Order::Kill(process));
-                let is_for_good = exit_of(failure.as_ref()) == Exit::Failure;
+                let exit = exit_of(failure.as_ref());
+                server.early_deaths =
+                    if server.backoff.has_proved(Instant::now()) { 0 } else { server.early_deaths + 1 };
+                // At the end it has its last checkpoint to write.
+                let is_for_good = exit == Exit::Failure
+                    || is_ending && !needs_folder && exit == Exit::Killed && fleet.interruption().is_none();
                 let how = failure.map_or("has stopped".into(), |Failure { how, .. }| how);
                 if is_for_good {
                     bail!("server {index} ({host}) {how}");
+                } else if server.early_deaths > MAX_EARLY_DEATHS {
+                    bail!("server {index} ({host}) {how}, and has not run for a minute in {MAX_EARLY_DEATHS} restarts");
                 } else if !is_ending {
                     let wait = server.backoff.failed(Instant::now());
                     say(format_args!("server {index} ({host}) {how}; it starts again {}", after(wait)));

@@ -1,6 +1,7 @@
 //! Directs a job with parameter servers. It has no master: a worker that is killed is replaced, one that exits with an
 //! error ends the job, and the job is done when the rest have exited well.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
@@ -9,12 +10,12 @@ use sirtaki::training::parameter_server::{self, Observer};
 use sirtaki::training::{Exit, Limits};
 
 use super::servers::{Servers, Serving};
-use super::shortage::Shortage;
 use super::workers::{News, Workers};
 use super::{Elasticity, refill};
 use crate::run::Plan;
 use crate::run::console::{Stream, say, show};
 use crate::run::fleet::Event;
+use crate::shortage::Shortage;
 
 /// The servers' log lines start with a worker's name.
 const NAME_PREFIX: &str = "worker ";
@@ -32,6 +33,9 @@ struct Supervisor<'a> {
     limits: Limits,
     /// Whether some worker has run the program to its end.
     has_finisher: bool,
+    /// The names of the worker that is to save the model, and of those that were killed.
+    chief: Arc<OnceLock<String>>,
+    killed: Vec<String>,
 }
 
 /// Returns the exit code.
@@ -39,11 +43,17 @@ pub fn run(plan: &Plan, elasticity: Elasticity, serving: Serving) -> Result<u8> 
     let (limits, cooldown) = (elasticity.limits, elasticity.cooldown.clone());
     let workers = Workers::new(plan, elasticity)?;
     let servers = Servers::new(plan, serving, workers.bound, &cooldown)?;
-    let mut supervisor = Supervisor { workers, servers, limits, has_finisher: false };
+    let mut supervisor =
+        Supervisor { workers, servers, limits, has_finisher: false, chief: Arc::default(), killed: Vec::new() };
     let observer = supervisor.train()?;
 
     if !supervisor.workers.fleet.is_ending() {
         observer.map(Observer::finish);
+        if let Some(chief) = supervisor.chief.get().filter(|chief| supervisor.killed.contains(chief)) {
+            supervisor
+                .workers
+                .fail(&anyhow!("{chief}, the chief, was lost after training and did not finish the program"));
+        }
     }
     if supervisor.servers.are_saved() {
         supervisor.stop_servers()?;
@@ -84,13 +94,14 @@ impl Supervisor<'_> {
     }
 
     fn observe(&self) -> Result<Observer> {
-        let send = self.workers.sender();
+        let (send, chief) = (self.workers.sender(), self.chief.clone());
         Ok(Observer::start(&self.servers.config()?, move |event| match event {
             parameter_server::Event::Evaluation(_) => {
                 _ = show(Stream::Out, format!("{event}\n").as_bytes())
                     .map_err(|error| send(Alarm::OutputFailed(error)));
             }
             parameter_server::Event::Lost { worker, cause } => send(Alarm::Silent(worker, cause)),
+            parameter_server::Event::Chief { worker } => _ = chief.set(worker),
             _ => say(event),
         })?)
     }
@@ -112,6 +123,7 @@ impl Supervisor<'_> {
             Some(News::Exited(_, Exit::Success)) => return self.has_finisher = true,
             Some(News::Exited(worker, Exit::Failure)) => Err(anyhow!("worker {worker} has exited with an error")),
             Some(News::Exited(worker, _)) => {
+                self.killed.push(format!("{NAME_PREFIX}{worker}"));
                 let wait = workers.pool.lost(worker, Instant::now());
                 return wait.into_iter().for_each(|_| say(format_args!("worker {worker} is lost{}", refill(wait))));
             }

@@ -50,3 +50,29 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         self.value.load_state_dict(_basics.broadcast_object(self.value.state_dict(), name="(the state)"))
+
+
+class ReplaceableHandler(StateDictHandler):
+    """Also lets another object or None take the value's place, which is a change like any other until it is saved."""
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        self.kept, self.saved = self.value, copy.deepcopy(self._contents())
+
+    def restore(self) -> None:
+        self.value = self.kept
+        self._become(copy.deepcopy(self.saved))
+
+    def sync(self) -> None:
+        self._become(_basics.broadcast_object(self._contents(), name="(the state)"))
+
+    def _contents(self) -> Any:
+        return None if self.value is None else self.value.state_dict()
+
+    def _become(self, contents: Any) -> None:
+        if contents is None:
+            self.value = None
+        else:
+            self.value.load_state_dict(contents)

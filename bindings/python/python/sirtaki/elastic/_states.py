@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from sirtaki import _basics, _native, _state
 from sirtaki.elastic._commits import Commits, any_rank
-from sirtaki.elastic._handlers import StateDictHandler, StateHandler
+from sirtaki.elastic._handlers import ReplaceableHandler, StateHandler
 from sirtaki.errors import HostsUpdatedInterrupt
 
 
@@ -117,7 +117,8 @@ class ObjectState(State):
         self._saved_values = {name: value for name, value in kwargs.items() if name not in self._handlers}
 
     def _handler_for(self, value: Any) -> StateHandler | None:
-        return StateDictHandler(value) if hasattr(value, "state_dict") and hasattr(value, "load_state_dict") else None
+        has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+        return ReplaceableHandler(value) if has_state_dict else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if handler := vars(self).get("_handlers", {}).get(name):
@@ -136,16 +137,19 @@ class ObjectState(State):
     def restore(self) -> None:
         for handler in self._handlers.values():
             handler.restore()
-        vars(self).update(self._saved_values)
+        vars(self).update(self._saved_values | self._replaceable())
 
     def sync(self) -> None:
         """Gives all ranks the state of rank 0, and saves it."""
         for handler in self._handlers.values():
             handler.sync()
-        vars(self).update(self._bcast_object(self._values()))
+        vars(self).update(self._bcast_object(self._values()) | self._replaceable())
         # A subclass may have more to sync, and `run` saves after that.
         if not self._is_syncing:
             self.save()
+
+    def _replaceable(self) -> dict[str, Any]:
+        return {name: it.value for name, it in self._handlers.items() if isinstance(it, ReplaceableHandler)}
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_values}

@@ -205,6 +205,9 @@ impl Leader {
         let Some(worker) = self.workers.get(&session) else { return };
         let may_be_chief = worker.is_trainer() && self.tasks.as_ref().is_none_or(Tasks::is_finished);
         let is_first = may_be_chief && *self.chief.get_or_insert(worker.identity.id) == worker.identity.id;
+        if is_first && self.expected.is_none() {
+            self.outputs.push(Output::Event(Event::Chief { worker: worker.identity.name.clone() }));
+        }
         if self.expected.is_some() && (self.tasks.is_some() || worker.is_trainer()) {
             self.record.finished.insert(worker.identity.name.clone());
         }
