@@ -35,14 +35,16 @@ fn arguments_arrive_as_they_were_given() {
 
 #[test]
 fn arguments_and_variables_arrive_through_each_mpirun() {
-    let script = r#"printf '<%s>' "$A" "$@""#;
+    // MPICH's mpirun dies of SIGPIPE if its ranks are gone before it has passed on the end of their input.
+    let script = r#"cat; printf '<%s>' "$A" "$@""#;
     for mpirun in ["mpirun.openmpi", "mpirun.mpich"] {
         for word in AWKWARD {
             let rest = [&format!("A={word}"), "sh", "-c", script, "sh", word, "a", "b"];
             let output = sirtaki(&format!("run -np 1 --mpi --mpirun {mpirun} -x"), &rest).run().success();
             assert_eq!(output, bracketed(&[word, word, "a", "b"]), "{mpirun}");
         }
-        assert_eq!(finish(start(&format!("-np 3 --mpi --mpirun {mpirun}"), "exit 7")).code, Some(7));
+        let failure = r#"[ "$PMI_RANK" != 0 ] || cat; exit 7"#;
+        assert_eq!(finish(start(&format!("-np 3 --mpi --mpirun {mpirun}"), failure)).code, Some(7));
     }
 }
 

@@ -90,6 +90,7 @@ struct Job {
     /// Unlike its number, a process's descriptor cannot come to mean another process.
     processes: BTreeMap<i32, Option<OwnedFd>>,
     slots: usize,
+    fault: Option<Fault>,
     random: StdRng,
     /// Keeps the pipe open between workers.
     writer: Option<File>,
@@ -119,10 +120,22 @@ impl Job {
         launcher.stdout(File::create(path("output")).unwrap()).stderr(File::create(path("log")).unwrap());
         let (launcher, random) = (launcher.spawn().unwrap(), StdRng::seed_from_u64(seed));
         let (lines, processes) = Default::default();
-        Self { launcher, folder, journal, lines, latest: 0, processes, slots: 3, random, writer: Some(writer) }
+        Self {
+            launcher,
+            folder,
+            journal,
+            lines,
+            latest: 0,
+            processes,
+            slots: 3,
+            fault: None,
+            random,
+            writer: Some(writer),
+        }
     }
 
     fn suffer(&mut self, fault: Fault) -> Option<Duration> {
+        self.fault = Some(fault);
         let (workers, generation, start) = (self.workers(), self.last().generation, Instant::now());
         let victim = if fault == Fault::KillRank0 { workers[0] } else { *workers.choose(&mut self.random).unwrap() };
         match fault {
@@ -234,12 +247,12 @@ impl Job {
         self.wait_until_full();
     }
 
-    /// Reads ever more slowly, so that waiting for a process to start uses up few steps.
+    /// Reads slowly, and in the end ever more so, so that waiting for a process to start uses up few steps.
     fn wait_until_full(&mut self) {
         let start = Instant::now();
         while self.lines.is_empty() || self.last().size != self.slots {
             assert!(start.elapsed() < DEADLINE, "the job does not come to have {} workers", self.slots);
-            std::thread::sleep(start.elapsed() / 40);
+            std::thread::sleep(start.elapsed().saturating_sub(Duration::from_secs(2)) / 40 + Duration::from_millis(2));
             self.read();
         }
     }
@@ -253,7 +266,7 @@ impl Drop for Job {
     fn drop(&mut self) {
         _ = (self.launcher.kill(), self.launcher.wait());
         if std::thread::panicking() {
-            eprintln!("{}", self.file("log"));
+            eprintln!("{}\nthe last fault was {:?}", self.file("log"), self.fault);
         }
     }
 }
