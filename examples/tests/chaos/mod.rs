@@ -65,12 +65,13 @@ pub fn run(program: &str, epochs: u64, mut faults: Vec<Fault>, seed: u64) -> Out
     let (mut job, mut recoveries) = (Job::start(program, epochs, seed), Vec::new());
     faults.shuffle(&mut job.random);
     for fault in faults {
+        // Otherwise the fault may strike while newcomers are on their way in. A change of slots then might change nothing.
+        let is_resizing = matches!(fault, Fault::Add | Fault::Remove);
+        if is_resizing || job.lines.is_empty() || job.last().size < 2 || job.random.random_bool(0.7) {
+            job.wait_until_full();
+        }
         if fault == Fault::Add && job.slots == MAX_WORKERS {
             job.resize(MAX_WORKERS - 1);
-        }
-        // Otherwise the fault may strike while newcomers are on their way in.
-        if job.lines.is_empty() || job.last().size < 2 || job.random.random_bool(0.7) {
-            job.wait_until_full();
         }
         let (steps, delay) = (job.random.random_range(1..10), job.random.random_range(0..5000));
         job.take_steps(steps);
