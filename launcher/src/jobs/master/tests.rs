@@ -187,7 +187,7 @@ fn a_job_with_servers_fails_on_a_workers_error_or_when_it_cannot_run() {
 fn a_job_with_servers_fails_if_its_worker_is_killed_again_and_again() {
     let mut model = Model::running(1, 1);
     let has_given_up = (0..1000).any(|_| {
-        for pod in model.pods.iter_mut().filter(|pod| pod.place.0 == Role::Worker && pod.is_live()) {
+        for pod in model.pods.iter_mut().filter(|pod| pod.name.contains("worker") && pod.is_live()) {
             pod.phase = if pod.phase == Phase::Running { Phase::Ended(Exit::Killed) } else { Phase::Running };
         }
         model.step().contains("GiveUp")
