@@ -83,7 +83,14 @@ fn tfjobs_are_valid_for_kubeflow_and_their_pods_train() {
     let served = format!("submit served {IMAGE} {flags} -- {TRAIN}");
     ns.submitter(&ring).run().fails_with(&["install Kubeflow's training-operator"]);
     ns.define("tfjobs");
-    eventually("TFJobs are served", || ns.tool("kubectl", "get tfjobs").run().code == Some(0));
+    // The API server's admission learns of a new kind up to 30 s after it is served.
+    let owner =
+        json!({"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "name": "a", "uid": "1", "blockOwnerDeletion": true});
+    let owned = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a", "ownerReferences": [owner]}});
+    eventually("a TFJob may own a Secret", || {
+        let mut create = ns.tool("kubectl", "create --dry-run=server -f -");
+        create.env("KUBECONFIG", ns.folder.path().join("submitter")).run_with(owned.to_string()).code == Some(0)
+    });
 
     for (name, submit) in [("ring", ring), ("served", served)] {
         let yaml = ns.submitter(&submit.replacen("submit", "submit --dry-run", 1)).run().success();
