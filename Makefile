@@ -54,8 +54,8 @@ test-python: python-module
 	$(TORCH)/$(PYTEST) $(PYTHON_TESTS)/commands $(PYTHON_TESTS)/examples
 
 test-tensorflow: python-module
-	$(call ON_RANKS,$(TENSORFLOW),$(PYTHON_TESTS)/tensorflow/ranks)
-	$(TENSORFLOW)/$(PYTEST) $(PYTHON_TESTS)/tensorflow/commands
+	$(call ON_RANKS,$(TENSORFLOW),$(PYTHON_TESTS)/tf/ranks)
+	$(TENSORFLOW)/$(PYTEST) $(PYTHON_TESTS)/tf/commands
 
 test-wheel: test-packages
 	scripts/test-wheel
