@@ -143,7 +143,7 @@ impl<F: FnMut(Event)> Watch<F> {
     fn deliver(&mut self, event: Event) {
         let key = match &event {
             Event::Evaluation(evaluation) => Some(evaluation.step.to_string()),
-            Event::Resumed { .. } | Event::Finished => Some(event.to_string()),
+            Event::Resumed { .. } | Event::Chief { .. } | Event::Finished => Some(event.to_string()),
             _ => None,
         };
         if let Event::Progress(progress) = &event {

@@ -55,8 +55,8 @@ pub(super) struct Leader {
     awaited: usize,
     /// Counts pushes, to keep them in order.
     arrivals: u64,
-    /// The id of the first worker to finish.
-    chief: Option<u64>,
+    /// The id and the name of the first worker to finish.
+    chief: Option<(u64, String)>,
     is_finished: bool,
     /// The step of the last checkpoint, and since when training has gone on after it.
     checkpoint: (u64, Option<Instant>),
@@ -204,10 +204,11 @@ impl Leader {
     pub fn finish(&mut self, session: Session, now: Instant) {
         let Some(worker) = self.workers.get(&session) else { return };
         let may_be_chief = worker.is_trainer() && self.tasks.as_ref().is_none_or(Tasks::is_finished);
-        let is_first = may_be_chief && *self.chief.get_or_insert(worker.identity.id) == worker.identity.id;
-        if is_first && self.expected.is_none() {
-            self.outputs.push(Output::Event(Event::Chief { worker: worker.identity.name.clone() }));
+        if may_be_chief && self.chief.is_none() {
+            self.chief = Some((worker.identity.id, worker.identity.name.clone()));
+            self.outputs.extend(self.chief_event().map(Output::Event));
         }
+        let is_first = may_be_chief && self.chief.as_ref().is_some_and(|(id, _)| *id == worker.identity.id);
         if self.expected.is_some() && (self.tasks.is_some() || worker.is_trainer()) {
             self.record.finished.insert(worker.identity.name.clone());
         }
@@ -223,6 +224,11 @@ impl Leader {
         let evaluation = self.record.evaluations().next_back();
         self.reply(session, Reply::Finished { version: self.version, is_first, evaluation }, now);
         self.set_state(session, State::Finished, now);
+    }
+
+    /// `TF_CONFIG` names its own.
+    fn chief_event(&self) -> Option<Event> {
+        self.chief.as_ref().filter(|_| self.expected.is_none()).map(|(_, name)| Event::Chief { worker: name.clone() })
     }
 
     /// Makes every decision that is due.
@@ -384,7 +390,8 @@ impl Leader {
 
     /// What an observer that comes now has missed.
     pub fn history(&self) -> impl Iterator<Item = Event> {
-        self.record.evaluations().map(Event::Evaluation).chain(self.is_finished.then_some(Event::Finished))
+        let end = self.chief_event().into_iter().chain(self.is_finished.then_some(Event::Finished));
+        self.record.evaluations().map(Event::Evaluation).chain(end)
     }
 
     fn trainers(&self) -> usize {
