@@ -9,7 +9,7 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::training::parameter_server::Event;
 use crate::training::parameter_server::cluster::{Cluster, KEEP_STATE, random_id};
 use crate::training::parameter_server::leader::Leader;
-use crate::training::parameter_server::message::{Holdings, Identity, News, Order, Report};
+use crate::training::parameter_server::message::{Holdings, Identity, News, Order, Report, Session};
 
 pub(super) struct Head {
     pub leader: Leader,
@@ -17,6 +17,8 @@ pub(super) struct Head {
     followers: BTreeMap<usize, (Peer, Holdings)>,
     /// Observers, and with its identity the heartbeat of each worker.
     watchers: Vec<(Peer, Option<Identity>)>,
+    /// Workers that have joined before their heartbeat has called, and when.
+    unheard: Vec<(Identity, Instant)>,
     linkage: Linkage,
     /// For observers that come later.
     resumptions: Vec<Event>,
@@ -34,8 +36,8 @@ enum Linkage {
 
 impl Head {
     pub fn new(leader: Leader, cluster: Cluster, on_event: Box<dyn FnMut(Event) + Send>) -> Self {
-        let (followers, watchers, resumptions) = Default::default();
-        Self { leader, cluster, followers, watchers, linkage: Linkage::Gathering, resumptions, on_event }
+        let (followers, watchers, unheard, resumptions) = Default::default();
+        Self { leader, cluster, followers, watchers, unheard, linkage: Linkage::Gathering, resumptions, on_event }
     }
 
     pub fn peers(&mut self) -> impl Iterator<Item = &mut Peer> {
@@ -50,6 +52,11 @@ impl Head {
         } else if (1..self.cluster.servers.len()).contains(&server) {
             self.followers.insert(server, (peer, holdings));
         }
+    }
+
+    pub fn add_worker(&mut self, session: Session, worker: Identity, now: Instant) {
+        self.unheard.push((worker.clone(), now));
+        self.leader.join(session, worker, now);
     }
 
     pub fn add_watcher(&mut self, mut peer: Peer, worker: Option<Identity>) {
@@ -100,8 +107,12 @@ impl Head {
     }
 
     /// Answers their beats, and gives the ids of the workers whose beats have stopped.
-    pub fn hear_watchers(&mut self, now: Instant) -> Vec<u64> {
+    pub fn hear_watchers(&mut self, is_connected: impl Fn(u64) -> bool, now: Instant) -> Vec<u64> {
         let (timeout, mut lost) = (self.cluster.peer_timeout, Vec::new());
+        // A worker may freeze before its first beat.
+        let is_heard = |id| self.watchers.iter().any(|(_, worker)| worker.as_ref().is_some_and(|it| it.id == id));
+        self.unheard.retain(|(worker, _)| is_connected(worker.id) && !is_heard(worker.id));
+        lost.extend(self.unheard.extract_if(.., |(_, since)| now >= *since + timeout).map(|(worker, _)| worker));
         self.watchers.retain_mut(|(peer, worker)| {
             loop {
                 match peer.recv(now) {

@@ -166,7 +166,7 @@ impl Service {
                     head.broadcast(&order);
                     self.keeper.obey(order);
                 }
-                let lost = head.hear_watchers(now);
+                let lost = head.hear_watchers(|id| self.workers.values().any(|it| it.identity.id == id), now);
                 let sessions = self.workers.iter().filter(|(_, it)| lost.contains(&it.identity.id)).map(|(&it, _)| it);
                 sessions.collect::<Vec<_>>().into_iter().for_each(|session| self.close(session));
             }
@@ -196,7 +196,7 @@ impl Service {
                     connection.peer.link.send(&welcome);
                     connection.is_welcome = true;
                     if let Role::Leader(head) = &mut self.role {
-                        head.leader.join(session, connection.identity.clone(), now);
+                        head.add_worker(session, connection.identity.clone(), now);
                     }
                 } else if let Role::Leader(head) = &self.role
                     && let Some(error) = head.failure()
