@@ -14,12 +14,12 @@ use smallvec::SmallVec;
 use super::group::Group;
 use super::mover::Mover;
 use super::stamp::Stamp;
-use super::{SHARE_ALIGNMENT, doubling, piece, piece_count, share};
+use super::table::sitting;
+use super::{SHARE_ALIGNMENT, piece, piece_count, share};
 use crate::error::Result;
-use crate::membership::Channel;
+use crate::tensor::Slices;
 use crate::tensor::kernel::{Operand, Reducer};
-use crate::tensor::{DType, Op, Slices};
-use crate::transport::shm::{Board, Phase, Slots};
+use crate::transport::shm::Phase;
 
 /// Where a payload starts in a slot that holds a stamp.
 const PAYLOAD: usize = Stamp::BYTES.next_multiple_of(SHARE_ALIGNMENT);
@@ -160,60 +160,3 @@ fn fold<'a>(reducer: &Reducer, me: usize, own: &'a mut [u8], operands: &mut Oper
     reducer.fold(operands);
 }
 
-/// A board whose steps wait, and are steps of the channel.
-struct Table<'a> {
-    channel: &'a mut Channel,
-    is_whole_host: bool,
-}
-
-impl Table<'_> {
-    #[inline]
-    fn board(&mut self) -> &mut Board {
-        self.channel.board(self.is_whole_host)
-    }
-
-    #[inline]
-    fn deal(&mut self, fill: impl FnOnce(&mut [u8])) {
-        self.channel.quick_step(|channel| channel.board(self.is_whole_host).deal(fill));
-    }
-
-    fn skip_collect(&mut self) {
-        self.channel.quick_step(|channel| channel.board(self.is_whole_host).skip_collect());
-    }
-
-    #[inline]
-    fn when(&mut self, mut attempt: impl FnMut(&mut Board) -> bool) -> Result<()> {
-        self.channel.step(|channel| channel.wait_until(|channel| Ok(attempt(channel.board(self.is_whole_host)))))
-    }
-
-    #[inline]
-    fn combine(&mut self, part: Range<usize>, mut combine: impl FnMut(&mut [&mut [u8]])) -> Result<()> {
-        self.when(|board| board.try_combine(part.clone(), &mut combine))
-    }
-
-    #[inline]
-    fn collect(&mut self, after: Phase, mut read: impl FnMut(Slots)) -> Result<()> {
-        self.when(|board| board.try_collect(after, &mut read))
-    }
-}
-
-/// Runs `turns` on the group's board. Ranks that are only part of their host last sat with others, so they first agree
-/// on a turn that none of them has taken, and at the end make sure that nobody still reads their slots.
-#[inline]
-fn sitting(mover: &mut Mover, group: &Group, turns: impl FnOnce(&mut Table) -> Result<()>) -> Result<()> {
-    let is_whole_host = group.is_whole_host;
-    if !is_whole_host {
-        let mut turn = mover.channel.board(false).next_turn().to_ne_bytes();
-        let latest = Reducer::new(DType::U64, Op::Max, group.local.len());
-        doubling::allreduce(mover, &group.local, &Stamp::BLANK, &mut Slices::one(&mut turn), &latest)?;
-        let (seats, turn) = (group.seats.iter().copied(), u64::from_ne_bytes(turn));
-        mover.channel.quick_step(|channel| channel.board(false).regroup(seats, turn));
-    }
-    let mut table = Table { channel: &mut mover.channel, is_whole_host };
-    turns(&mut table)?;
-    if !is_whole_host {
-        table.deal(|_| ());
-        table.collect(Phase::Dealt, |_| ())?;
-    }
-    Ok(())
-}

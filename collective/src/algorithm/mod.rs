@@ -2,6 +2,7 @@
 
 pub(crate) mod adasum;
 mod cost;
+mod delivery;
 mod doubling;
 mod group;
 mod halving;
@@ -12,10 +13,12 @@ mod pairwise;
 mod ring;
 mod schedules;
 mod stamp;
+mod table;
 
 use std::ops::Range;
 
 pub(crate) use cost::MAX_SMALL_BYTES;
+pub(crate) use delivery::{Blocks, deliver};
 pub(crate) use group::Group;
 pub(crate) use mover::Mover;
 pub(crate) use schedules::Schedules;

@@ -1,4 +1,4 @@
-//! Runs one collective on tensors: converts them if need be, sizes the result, and hands the bytes to a back end.
+//! Runs one collective on tensors: converts them if need be, and hands the bytes to a back end.
 // The GPU takes spans, which are valid because the views that they come from are borrowed for the whole call.
 #![allow(unsafe_code)]
 
@@ -9,13 +9,13 @@ use tracing::trace_span;
 
 use super::adasum::Adasum;
 use super::signature::{Kind, Signature, TensorSpec};
-use crate::algorithm::{Backend, Group, MAX_SMALL_BYTES, Mover, Schedules, Stamp, consecutive, piece, piece_count};
+use crate::algorithm::{Backend, Group, MAX_SMALL_BYTES, Mover, Schedules, Stamp, piece};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpu;
 use crate::membership::{Channel, ChannelId, Job};
 use crate::rank::{Rank, RankSet};
 use crate::tensor::kernel::{Reducer, Wire};
-use crate::tensor::{Batch, Buffer, DType, Op, Received, Reduction, Shape, Slices, Tensor, View};
+use crate::tensor::{Batch, DType, Op, Reduction, Slices};
 
 /// Between hosts, this many segments are converted at a time. Within one, a single segment, which stays in the cache.
 const STAGED_SEGMENTS: usize = 16;
@@ -33,10 +33,10 @@ fn pausable_bytes(deadline: Instant) -> usize {
 pub(crate) struct Executor {
     pub mover: Mover,
     pub gpu: Gpu,
-    schedules: Schedules,
+    pub(super) schedules: Schedules,
     /// Takes the place of `schedules` for the whole job.
     foreign: Option<Box<dyn Backend>>,
-    staging: Vec<u8>,
+    pub(super) staging: Vec<u8>,
     adasum: Adasum,
     /// If set, the next collective first makes sure that all ranks have this stamp. If they do not, it fails with
     /// [`ErrorKind::Mismatch`] and no message, having changed nothing.
@@ -188,101 +188,8 @@ impl Executor {
         })
     }
 
-    pub fn reducescatter(&mut self, group: &Group, input: View, reduction: Reduction) -> Result<Tensor> {
-        let (rows, wire) = (Rows::of(&input), Wire::new(input.layout().dtype(), reduction, group.len()));
-        let counts =
-            (0..group.len()).map(|rank| rows.count / group.len() + usize::from(rank < rows.count % group.len()));
-        let shares = consecutive(counts.clone().map(|count| count * rows.bytes));
-        self.check(group)?;
-        let mut result = self.allocate(group, &rows, counts.clone().nth(group.me).unwrap_or(0))?;
-        if rows.is_on_device {
-            let spans = [input.span(), result.view_mut()?.span()];
-            // SAFETY: the input is borrowed, and the result is ours.
-            return unsafe { self.gpu.reducescatter(&mut self.mover, group, spans, &shares, (rows.dtype, reduction)) }
-                .map(|()| result);
-        }
-        let (input, output) = (input.into_host_bytes()?, result.view_mut()?.into_host_bytes()?);
-
-        let piece_bytes = (self.staging_len(group, &wire) / group.len()).max(1) * wire.tensor_bytes();
-        let mut staging = std::mem::take(&mut self.staging);
-        for index in 0..piece_count(&shares, piece_bytes) {
-            let pieces = shares.iter().map(|share| piece(share, piece_bytes, index));
-            let staged = consecutive(pieces.clone().map(|piece| wire.travelling_bytes(piece.len())));
-            let staging = room(&mut staging, staged[group.len() - 1].end);
-            pieces.zip(&staged).for_each(|(piece, place)| wire.encode(&input[piece], &mut staging[place.clone()]));
-            self.run(group, |backend, mover| {
-                backend.reduce_scatter(mover, group, &mut Slices::one(staging), &staged, &wire.reducer)
-            })?;
-            let own = piece(&(0..output.len()), piece_bytes, index);
-            wire.decode(&staging[staged[group.me].clone()], &mut output[own]);
-        }
-        self.staging = staging;
-        Ok(result)
-    }
-
-    pub fn allgather(&mut self, group: &Group, input: View) -> Result<Received> {
-        let rows = Rows::of(&input);
-        let mut counts = vec![0u64; group.len()];
-        counts[group.me] = rows.count as u64;
-        let sum = Reducer::new(DType::U64, Op::Sum, group.len());
-        self.reduce(group, &mut Slices::one(bytemuck::cast_slice_mut(&mut counts)), &sum)?;
-
-        let splits: Vec<_> = counts.into_iter().map(|count| count as usize).collect();
-        let mut tensor = self.allocate(group, &rows, splits.iter().sum())?;
-        let shares = consecutive(splits.iter().map(|count| count * rows.bytes));
-        if rows.is_on_device {
-            // SAFETY: the input is borrowed, and the result is ours.
-            unsafe { self.gpu.allgather(&mut self.mover, group, [input.span(), tensor.view_mut()?.span()], &shares) }?;
-            return Ok(Received { tensor, splits });
-        }
-        let output = tensor.view_mut()?.into_host_bytes()?;
-        output[shares[group.me].clone()].copy_from_slice(input.into_host_bytes()?);
-        self.run(group, |backend, mover| backend.allgather(mover, group, &mut Slices::one(output), &shares))?;
-        Ok(Received { tensor, splits })
-    }
-
-    pub fn alltoall(&mut self, group: &Group, input: View, sent: &[usize]) -> Result<Received> {
-        let rows = Rows::of(&input);
-        let (counts, mut received): (Vec<u64>, _) =
-            (sent.iter().map(|&count| count as u64).collect(), vec![0u64; sent.len()]);
-        let one_each = vec![size_of::<u64>(); sent.len()];
-        self.swap_blocks(
-            group,
-            (bytemuck::cast_slice(&counts), &one_each),
-            (bytemuck::cast_slice_mut(&mut received), &one_each),
-        )?;
-
-        let splits: Vec<_> = received.into_iter().map(|count| count as usize).collect();
-        let mut tensor = self.allocate(group, &rows, splits.iter().sum())?;
-        let [sent, received] =
-            [sent, &splits].map(|counts| counts.iter().map(|count| count * rows.bytes).collect::<Vec<_>>());
-        if rows.is_on_device {
-            // SAFETY: the input is borrowed, and the result is ours.
-            unsafe {
-                self.gpu.alltoall(&mut self.mover, group, [input.span(), tensor.view_mut()?.span()], [&sent, &received])
-            }?;
-            return Ok(Received { tensor, splits });
-        }
-        self.swap_blocks(group, (input.into_host_bytes()?, &sent), (tensor.view_mut()?.into_host_bytes()?, &received))?;
-        Ok(Received { tensor, splits })
-    }
-
-    fn swap_blocks(
-        &mut self,
-        group: &Group,
-        (mut input, sent): (&[u8], &[usize]),
-        (mut output, received): (&mut [u8], &[usize]),
-    ) -> Result<()> {
-        let sent: Vec<_> = sent.iter().filter_map(|&bytes| input.split_off(..bytes)).collect();
-        let mut received: Vec<_> = received.iter().filter_map(|&bytes| output.split_off_mut(..bytes)).collect();
-        if group.len() == 1 {
-            received[0].copy_from_slice(sent[0]);
-        }
-        self.run(group, |backend, mover| backend.alltoall(mover, group, &sent, &mut received))
-    }
-
     #[inline]
-    fn reduce(&mut self, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
+    pub(super) fn reduce(&mut self, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
         if group.len() > 1 && self.schedules.rides_along(&mut self.mover, group, data.bytes()) {
             return self.compare(group, data, reducer);
         }
@@ -298,12 +205,12 @@ impl Executor {
         Err(Error::new(ErrorKind::Mismatch, ""))
     }
 
-    fn check(&mut self, group: &Group) -> Result<()> {
+    pub(super) fn check(&mut self, group: &Group) -> Result<()> {
         if self.unchecked.is_some() { self.barrier(group) } else { Ok(()) }
     }
 
     /// A group of one needs no back end.
-    fn run(
+    pub(super) fn run(
         &mut self,
         group: &Group,
         collective: impl FnOnce(&mut dyn Backend, &mut Mover) -> Result<()>,
@@ -319,21 +226,8 @@ impl Executor {
         self.mover.channel.flush()
     }
 
-    fn staging_len(&self, group: &Group, wire: &Wire) -> usize {
+    pub(super) fn staging_len(&self, group: &Group, wire: &Wire) -> usize {
         self.mover.segment_bytes * if group.is_one_host() { 1 } else { STAGED_SEGMENTS } / wire.element_bytes
-    }
-
-    /// The other ranks are already committed to the collective, so a lack of memory ends the job.
-    fn allocate(&mut self, group: &Group, rows: &Rows, count: usize) -> Result<Tensor> {
-        let mut shape = rows.shape.clone();
-        shape[0] = count;
-        if rows.is_on_device {
-            // SAFETY: the collective that follows fills it.
-            return unsafe { self.gpu.allocate(&mut self.mover, group, rows.dtype, &shape) };
-        }
-        Tensor::zeros(rows.dtype, &shape).map_err(|error| {
-            self.job().fail_here(Error::new(ErrorKind::System, format!("cannot hold the result: {error}")))
-        })
     }
 }
 
@@ -343,30 +237,8 @@ impl Drop for Executor {
     }
 }
 
-/// A tensor seen as rows along its first dimension.
-struct Rows {
-    dtype: DType,
-    shape: Shape,
-    count: usize,
-    bytes: usize,
-    is_on_device: bool,
-}
-
-impl Rows {
-    fn of(view: &View) -> Self {
-        let (dtype, shape) = (view.layout().dtype(), view.layout().shape());
-        Self {
-            dtype,
-            shape: shape.into(),
-            count: shape[0],
-            bytes: shape[1..].iter().product::<usize>() * dtype.bytes(),
-            is_on_device: view.layout().is_on_device(),
-        }
-    }
-}
-
 /// The first `bytes` of `buffer`, which grows if it must.
-fn room(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {
+pub(super) fn room(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {
     buffer.resize(bytes.max(buffer.len()), 0);
     &mut buffer[..bytes]
 }

@@ -5,6 +5,7 @@ mod executor;
 mod in_order;
 #[cfg(feature = "mpi")]
 mod mpi_backend;
+mod rows;
 pub(crate) mod signature;
 
 pub(crate) use executor::Executor;

@@ -56,6 +56,30 @@ macro_rules! element_types {
                 match dtype { $(DType::$variant => bytemuck::allocation::try_zeroed_vec(len).ok().map(Self::$variant),)* }
             }
 
+            /// An empty one with room for `len` elements.
+            #[inline]
+            pub(super) fn with_room(dtype: DType, len: usize) -> Option<Self> {
+                match dtype {$(DType::$variant => {
+                    let mut values = Vec::new();
+                    values.try_reserve_exact(len).ok().map(|()| Self::$variant(values))
+                })*}
+            }
+
+            #[inline]
+            pub(super) fn start(&mut self) -> *mut u8 {
+                match self { $(Self::$variant(values) => values.as_mut_ptr().cast(),)* }
+            }
+
+            /// # Safety
+            ///
+            /// As for [`Vec::set_len`].
+            #[inline]
+            #[allow(unsafe_code)]
+            pub(super) unsafe fn set_len(&mut self, len: usize) {
+                // SAFETY: the caller's promise.
+                unsafe { match self { $(Self::$variant(values) => values.set_len(len),)* } }
+            }
+
             pub(super) fn buffer(&self) -> &dyn super::Buffer {
                 match self { $(Self::$variant(values) => values,)* }
             }

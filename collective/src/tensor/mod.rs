@@ -1,5 +1,6 @@
 //! Element types, buffers and reduction kernels.
 
+mod blank;
 mod buffer;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -11,6 +12,7 @@ mod slices;
 mod span;
 mod view;
 
+pub(crate) use blank::Blank;
 pub use buffer::Buffer;
 pub use dtype::{DType, Element};
 pub use op::{Compression, Op, Reduction};

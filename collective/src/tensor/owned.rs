@@ -28,15 +28,18 @@ impl Tensor {
     /// Gives `values` a shape, without copying them.
     pub fn new<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self> {
         View::new(&values).with_shape(shape)?;
-        Ok(Self { dtype: T::DTYPE, shape: shape.into(), elements: Elements::Host(T::store(values)) })
+        Ok(Self::on_host(T::DTYPE, shape.into(), T::store(values)))
     }
 
     /// A tensor of zeros in host memory.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
-        let storage = Storage::zeros(dtype, element_count(shape)?).ok_or_else(|| {
-            Error::new(ErrorKind::System, format!("there is no memory for a {dtype} tensor of shape {shape:?}"))
-        })?;
-        Ok(Self { dtype, shape: shape.into(), elements: Elements::Host(storage) })
+        let storage = Storage::zeros(dtype, element_count(shape)?).ok_or_else(|| no_memory(dtype, shape))?;
+        Ok(Self::on_host(dtype, shape.into(), storage))
+    }
+
+    #[inline]
+    pub(super) fn on_host(dtype: DType, shape: Shape, storage: Storage) -> Self {
+        Self { dtype, shape, elements: Elements::Host(storage) }
     }
 
     /// The type of the elements.
@@ -81,6 +84,11 @@ impl Tensor {
         }
         Ok(())
     }
+}
+
+#[cold]
+pub(super) fn no_memory(dtype: DType, shape: &[usize]) -> Error {
+    Error::new(ErrorKind::System, format!("there is no memory for a {dtype} tensor of shape {shape:?}"))
 }
 
 #[cfg(feature = "cuda")]
@@ -136,9 +144,7 @@ impl Buffer for Tensor {
 impl Clone for Tensor {
     fn clone(&self) -> Self {
         match &self.elements {
-            Elements::Host(storage) => {
-                Self { dtype: self.dtype, shape: self.shape.clone(), elements: Elements::Host(storage.clone()) }
-            }
+            Elements::Host(storage) => Self::on_host(self.dtype, self.shape.clone(), storage.clone()),
             #[cfg(feature = "cuda")]
             Elements::Device(memory) => {
                 Self::copy_to_device(self, memory.context.ordinal).expect("a tensor could not be cloned")

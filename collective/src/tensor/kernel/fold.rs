@@ -1,6 +1,7 @@
 //! Combines several ranks' elements in one pass.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
 use half::{bf16, f16};
 use smallvec::SmallVec;
@@ -13,6 +14,7 @@ use crate::tensor::{DType, Op};
 pub(crate) struct Operand<'a> {
     start: *mut u8,
     bytes: usize,
+    /// 0 if it is no input.
     ranks: usize,
     is_target: bool,
     borrow: PhantomData<&'a mut [u8]>,
@@ -29,6 +31,12 @@ impl<'a> Operand<'a> {
     #[inline]
     pub fn target(bytes: &'a mut [u8], ranks: usize) -> Self {
         Self { start: bytes.as_mut_ptr(), bytes: bytes.len(), ranks, is_target: true, borrow: PhantomData }
+    }
+
+    /// A target that is no input.
+    #[inline]
+    pub fn output(bytes: &'a mut [MaybeUninit<u8>]) -> Self {
+        Self { start: bytes.as_mut_ptr().cast(), bytes: bytes.len(), ranks: 0, is_target: true, borrow: PhantomData }
     }
 }
 
@@ -94,7 +102,7 @@ impl Reducer {
         assert!(bytes.is_multiple_of(size_of::<T>()) && operands.iter().all(|operand| operand.bytes == bytes));
         let mut targets = operands.iter().filter(|operand| operand.is_target).map(|operand| operand.start.cast());
         let mut inputs = SmallVec::<[_; 8]>::new();
-        for operand in &*operands {
+        for operand in operands.iter().filter(|operand| operand.ranks > 0) {
             inputs.push((operand.start.cast_const().cast(), Number::from_f64(weight(operand))));
         }
         let pass = Pass::<T, BLOCK> {
@@ -114,7 +122,7 @@ impl Reducer {
     }
 }
 
-/// Every pointer is valid for `len` elements, which need not be aligned. The targets are among the inputs.
+/// Every pointer is valid for `len` elements, which need not be aligned. A target may also be an input.
 struct Pass<'a, T: Lane, const BLOCK: usize> {
     inputs: &'a [(*const T, T::Number)],
     target: *mut T,

@@ -1,0 +1,109 @@
+//! Allgather, reducescatter and alltoall within one host, from the caller's input straight to a new result.
+//!
+//! In each turn a rank deals a piece of each block that it sends, and takes the pieces that are meant for it. The first
+//! turn also carries the stamp and the number of rows in each block, so a small call is a single turn.
+
+use smallvec::SmallVec;
+
+use super::group::Group;
+use super::mover::Mover;
+use super::stamp::Stamp;
+use super::table::sitting;
+use super::{SHARE_ALIGNMENT, piece};
+use crate::error::Result;
+use crate::tensor::kernel::copy;
+use crate::transport::shm::{Phase, Slots};
+
+const WORD_BYTES: usize = size_of::<usize>();
+
+/// What one rank sends: consecutive blocks of rows.
+pub(crate) struct Blocks<'a> {
+    pub bytes: &'a [u8],
+    pub row_bytes: usize,
+    /// How many rows each rank gets. A single entry is one block for all.
+    pub rows: &'a [usize],
+}
+
+/// `open` gets the number of rows that each rank sends here. `take` then gets every byte of those blocks once: an
+/// offset, and the piece of each rank's block that starts there. Returns `None`, having called neither, if the stamps
+/// differ. The group must have several ranks.
+#[inline]
+pub(crate) fn deliver<T>(
+    mover: &mut Mover,
+    group: &Group,
+    stamp: &Stamp,
+    sent: Blocks,
+    mut open: impl FnMut(&[usize]) -> Result<T>,
+    mut take: impl FnMut(&mut T, usize, &[&[u8]]),
+) -> Result<Option<T>> {
+    let (me, size, is_common) = (group.me, group.len(), sent.rows.len() == 1);
+    let mut rest = sent.bytes;
+    let blocks: SmallVec<[_; 8]> = sent.rows.iter().filter_map(|rows| rest.split_off(..rows * sent.row_bytes)).collect();
+    let block_for = |to: usize| if is_common { 0 } else { to };
+    // A slot has the stamp, then words for the most rows in any block and for each part's rows, then the parts.
+    let parts = if is_common { 1 } else { size - 1 };
+    let part_for = |from: usize, to: usize| if is_common { 0 } else { (to + size - from - 1) % size };
+    let addressees = || (0..parts).map(|part| (part, block_for((me + 1 + part) % size)));
+    let word = |index: usize| Stamp::BYTES + index * WORD_BYTES..Stamp::BYTES + (index + 1) * WORD_BYTES;
+    let first_part = word(parts).end.next_multiple_of(SHARE_ALIGNMENT);
+
+    let mut delivered = None;
+    sitting(mover, group, |table| {
+        let part_bytes = (table.board().slot_bytes() - first_part) / parts / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
+        let deal = |turn: usize, slot: &mut [u8]| {
+            for (part, block) in addressees() {
+                let piece = &blocks[block][piece(&(0..blocks[block].len()), part_bytes, turn)];
+                copy(piece, &mut slot[first_part + part * part_bytes..][..piece.len()]);
+            }
+        };
+        let mut collect = |turn: usize, slots: Slots, rows: &[usize], result: &mut T| {
+            let mut pieces = SmallVec::<[_; 8]>::new();
+            for (from, rows) in rows.iter().enumerate() {
+                let piece = piece(&(0..rows * sent.row_bytes), part_bytes, turn);
+                pieces.push(match from == me {
+                    true => &blocks[block_for(me)][piece],
+                    false => &slots.of(from)[first_part + part_for(from, me) * part_bytes..][..piece.len()],
+                });
+            }
+            take(result, turn * part_bytes, &pieces);
+        };
+
+        let mut most_rows = sent.rows.iter().copied().max().unwrap_or(0);
+        table.deal(|slot| {
+            deal(0, slot);
+            slot[..Stamp::BYTES].copy_from_slice(stamp.bytes());
+            slot[word(0)].copy_from_slice(&most_rows.to_ne_bytes());
+            addressees().for_each(|(part, block)| slot[word(1 + part)].copy_from_slice(&sent.rows[block].to_ne_bytes()));
+        });
+        let (mut rows, mut opened) = (SmallVec::<[_; 8]>::from_elem(sent.rows[block_for(me)], size), Ok(None));
+        table.collect(Phase::Dealt, |slots| {
+            for from in (0..size).filter(|&from| from != me) {
+                let slot = slots.of(from);
+                if !stamp.starts(slot) {
+                    return;
+                }
+                most_rows = most_rows.max(bytemuck::pod_read_unaligned(&slot[word(0)]));
+                rows[from] = bytemuck::pod_read_unaligned(&slot[word(1 + part_for(from, me))]);
+            }
+            opened = open(&rows).map(|mut result| {
+                collect(0, slots, &rows, &mut result);
+                Some(result)
+            });
+        })?;
+        delivered = opened?;
+        let Some(result) = &mut delivered else { return Ok(()) };
+
+        // Dealing runs a turn ahead, so each wait has other work to hide behind.
+        let turns = (most_rows * sent.row_bytes).div_ceil(part_bytes);
+        for turn in 1..=turns {
+            if turn < turns {
+                table.deal(|slot| deal(turn, slot));
+            }
+            if turn > 1 {
+                table.collect(Phase::Dealt, |slots| collect(turn - 1, slots, &rows, result))?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(delivered)
+}
