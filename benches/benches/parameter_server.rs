@@ -9,7 +9,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sirtaki::training::parameter_server::{Adam, Client, Gradient, Init, Model, Optimizer, Server, Settings, Sgd};
+use sirtaki::training::parameter_server::{
+    Adam, Client, Embedding, Gradient, Init, Model, Optimizer, Server, Settings, Sgd,
+};
 use sirtaki::{Buffer, Config, Token};
 use sirtaki_bench::workload;
 
@@ -143,7 +145,7 @@ fn table() -> Result<()> {
     let start = || {
         let ((server, mut client), mut model) =
             (Helper::server(&folder.path().to_string_lossy())?, Model::new(Sgd::new(1.0)));
-        model.add_table("table", WIDTH, Init::Uniform { bound: 0.0 }, 0, 0)?;
+        model.add_table("table", Embedding::new(WIDTH, Init::uniform(0.0)))?;
         client.declare(model, &mut no_weights())?;
         anyhow::Ok((server, client))
     };

@@ -81,6 +81,10 @@ impl Error {
         Self::new(ErrorKind::Startup, message)
     }
 
+    pub(crate) fn interrupted(message: impl Display) -> Self {
+        Self::new(ErrorKind::Interrupted, message)
+    }
+
     pub(crate) fn blaming(self, rank: Rank) -> Self {
         Self { rank: Some(rank), ..self }
     }

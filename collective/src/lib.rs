@@ -19,6 +19,11 @@
 //!
 //! With the feature `mpi`, a job under mpirun finds its ranks and moves data between hosts through MPI. With the
 //! feature `cuda`, collectives take tensors on GPUs, and move them with NCCL.
+//!
+//! Many types implement serde's traits so that ranks can exchange them. Only the serialized form of
+//! [`Shards`](training::Shards) is kept from one release to the next.
+
+#![warn(missing_debug_implementations)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("Sirtaki runs on Linux only");
@@ -37,7 +42,6 @@ mod error;
 #[cfg_attr(not(feature = "cuda"), path = "gpu/absent.rs")]
 mod gpu;
 #[doc(hidden)]
-#[cfg(feature = "bench-internals")]
 pub mod internals;
 mod membership;
 mod os;

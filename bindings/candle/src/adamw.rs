@@ -1,6 +1,6 @@
 //! An AdamW whose moments can be saved, which those of candle's cannot.
 
-use std::collections::HashSet;
+use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::backprop::GradStore;
@@ -10,7 +10,7 @@ use sirtaki::training::{Snapshot, State};
 
 use crate::error::to_sirtaki_error;
 use crate::state::{load, save};
-use crate::variables::by_name;
+use crate::variables::chosen_by_name;
 
 /// AdamW as a [`State`], which is its moments, step counts and learning rate. Its other settings are the program's.
 ///
@@ -57,6 +57,7 @@ impl AdamW {
     }
 
     /// Puts `prefix` before the saved names, as [`Weights::with_prefix`](crate::Weights::with_prefix) does.
+    #[must_use]
     pub fn with_prefix(self, prefix: &str) -> Self {
         self.lock().moments.iter_mut().for_each(|moments| moments.name.insert_str(0, prefix));
         self
@@ -72,16 +73,12 @@ impl Optimizer for AdamW {
     type Config = (ParamsAdamW, VarMap);
 
     fn new(variables: Vec<Var>, (settings, names): Self::Config) -> Result<Self> {
-        let mut unnamed: HashSet<_> = variables.iter().map(|variable| variable.id()).collect();
         let mut moments = Vec::new();
-        for (name, variable) in by_name(&names) {
-            if unnamed.remove(&variable.id()) && variable.dtype().is_float() {
+        for (name, variable) in chosen_by_name(&variables, &names)? {
+            if variable.dtype().is_float() {
                 let zeros = variable.zeros_like()?;
                 moments.push(Moments { name, variable, steps: 0, first: zeros.clone(), second: zeros });
             }
-        }
-        if !unnamed.is_empty() {
-            candle_core::bail!("{} of the optimizer's variables have no name in the VarMap", unnamed.len());
         }
         Ok(Self(Arc::new(Mutex::new(Shared { settings, moments }))))
     }
@@ -106,7 +103,7 @@ impl State for AdamW {
     fn save(&self, into: &mut Snapshot) -> sirtaki::Result<()> {
         let Shared { settings, moments } = &*self.lock();
         for moments in moments {
-            into.set(moments.key("steps_and_rate"), &(moments.steps, settings.lr))?;
+            into.insert_value(moments.key("steps_and_rate"), &(moments.steps, settings.lr))?;
             save(into, moments.key("first"), &moments.first)?;
             save(into, moments.key("second"), &moments.second)?;
         }
@@ -118,8 +115,14 @@ impl State for AdamW {
         for moments in moments {
             let load = |part| load(from, &moments.key(part), &moments.variable).map_err(to_sirtaki_error);
             (moments.first, moments.second) = (load("first")?, load("second")?);
-            (moments.steps, settings.lr) = from.get(&moments.key("steps_and_rate"))?;
+            (moments.steps, settings.lr) = from.value(&moments.key("steps_and_rate"))?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for AdamW {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdamW").field("settings", &self.lock().settings).finish_non_exhaustive()
     }
 }

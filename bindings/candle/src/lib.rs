@@ -23,6 +23,8 @@
 //!
 //! [`Weights`] and [`AdamW`] are parts of the [`State`](sirtaki::training::State) of an elastic job.
 
+#![warn(missing_debug_implementations)]
+
 mod adamw;
 mod buffer;
 mod error;

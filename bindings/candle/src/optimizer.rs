@@ -1,5 +1,7 @@
 //! An optimizer that steps on the average of all ranks' gradients.
 
+use std::fmt;
+
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Var};
 use candle_nn::{Optimizer, VarMap};
@@ -27,6 +29,7 @@ impl<O: Optimizer> DistributedOptimizer<O> {
     }
 
     /// Combines gradients in another way, such as `Op::Average.compression(Compression::F16)`.
+    #[must_use]
     pub fn with_reduction(self, reduction: impl Into<Reduction>) -> Self {
         Self { reduction: reduction.into(), ..self }
     }
@@ -72,6 +75,7 @@ impl<O: Optimizer> DistributedOptimizer<O> {
 }
 
 /// What [`Optimizer::new`] needs to make a [`DistributedOptimizer`], for code that is generic over optimizers.
+#[derive(Clone)]
 pub struct DistributedConfig<C> {
     inner: C,
     ranks: ProcessSet,
@@ -103,5 +107,20 @@ impl<O: Optimizer> Optimizer for DistributedOptimizer<O> {
 
     fn set_learning_rate(&mut self, rate: f64) {
         self.inner.set_learning_rate(rate);
+    }
+}
+
+impl<O> fmt::Debug for DistributedOptimizer<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DistributedOptimizer")
+            .field("ranks", &self.ranks)
+            .field("reduction", &self.reduction)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<C> fmt::Debug for DistributedConfig<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DistributedConfig").field("ranks", &self.ranks).finish_non_exhaustive()
     }
 }

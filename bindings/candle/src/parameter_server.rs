@@ -1,5 +1,7 @@
 //! An optimizer whose steps parameter servers take.
 
+use std::fmt;
+
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
@@ -15,13 +17,13 @@ use crate::variables::{by_name, chosen_by_name};
 /// ```no_run
 /// use candle_core::{DType, Device, Module};
 /// use candle_nn::{Optimizer, VarBuilder, VarMap};
-/// use sirtaki::training::parameter_server::{Adagrad, Client, Init, Model};
+/// use sirtaki::training::parameter_server::{Adagrad, Client, Embedding, Init, Model};
 /// use sirtaki_candle::ServerOptimizer;
 ///
 /// let variables = VarMap::new();
 /// let head = candle_nn::linear(16, 1, VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu))?;
 /// let mut model = Model::new(Adagrad::new(0.1));
-/// model.add_table("items", 16, Init::Normal { std: 0.1 }, 0, 0)?;
+/// model.add_table("items", Embedding::new(16, Init::normal(0.1)))?;
 /// let mut optimizer = ServerOptimizer::declare(Client::new(sirtaki::Config::from_env()?)?, model, &variables)?;
 ///
 /// let items = optimizer.lookup("items", &[7, 1 << 40], &Device::Cpu)?;
@@ -153,5 +155,11 @@ impl Optimizer for ServerOptimizer {
     /// That of group 0.
     fn set_learning_rate(&mut self, rate: f64) {
         self.client.optimizers_mut()[0].set_learning_rate(rate);
+    }
+}
+
+impl fmt::Debug for ServerOptimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerOptimizer").field("client", &self.client).finish_non_exhaustive()
     }
 }

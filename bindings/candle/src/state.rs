@@ -1,5 +1,7 @@
 //! A model's variables as the state of an elastic job.
 
+use std::fmt;
+
 use candle_core::{Result, Tensor, Var};
 use candle_nn::VarMap;
 use sirtaki::ErrorKind;
@@ -26,8 +28,9 @@ impl Weights {
     }
 
     /// Puts `prefix` before the saved names, for a state with two models whose variables have the same names.
-    pub fn with_prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into(), ..self }
+    #[must_use]
+    pub fn with_prefix(self, prefix: &str) -> Self {
+        Self { prefix: format!("{prefix}{}", self.prefix), ..self }
     }
 
     fn named(&self) -> sirtaki::Result<impl Iterator<Item = (String, Var)>> {
@@ -51,7 +54,7 @@ impl State for Weights {
 }
 
 pub(crate) fn save(into: &mut Snapshot, name: String, tensor: &Tensor) -> sirtaki::Result<()> {
-    into.insert(name, to_host(tensor).map_err(to_sirtaki_error)?)
+    into.insert_tensor(name, to_host(tensor).map_err(to_sirtaki_error)?)
 }
 
 /// The tensor `name`, on the device of `like`, whose type and shape it must have.
@@ -68,4 +71,10 @@ pub(crate) fn load(from: &Snapshot, name: &str, like: &Tensor) -> Result<Tensor>
         );
     }
     Ok(saved)
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Weights").field("count", &self.count).field("prefix", &self.prefix).finish_non_exhaustive()
+    }
 }

@@ -9,7 +9,7 @@ mod servers;
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{AdamW, Linear, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap, linear};
-use sirtaki::training::parameter_server::{self, Adam, Client, Init, Sgd};
+use sirtaki::training::parameter_server::{self, Adam, Client, Embedding, Init, Sgd};
 use sirtaki::training::{Snapshot, State};
 use sirtaki::{Config, ErrorKind, World};
 use sirtaki_candle::{
@@ -170,7 +170,7 @@ fn synchronous_parameter_servers_give_the_weights_of_allreduce() {
 #[test]
 fn rows_that_are_looked_up_get_their_gradients() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let (servers, mut model) = (servers::Servers::start(2, |_| {}), parameter_server::Model::new(Sgd::new(1.0)));
-    model.add_table("items", 2, Init::Uniform { bound: 0.0 }, 0, 0)?;
+    model.add_table("items", Embedding::new(2, Init::uniform(0.0)))?;
     let mut optimizer = ServerOptimizer::declare(servers.client(), model, &VarMap::new())?;
     let first = optimizer.lookup("items", &[5, 9, 5], &Device::Cpu)?;
     let second = optimizer.lookup("items", &[9], &Device::Cpu)?;

@@ -158,7 +158,9 @@ impl Client {
             tensor.view().and_then(|view| model.add_variable(name, view.layout().shape(), group)).map_err(raise)?;
         }
         for (name, width, std, seed, group) in tables {
-            model.add_table(&name, width, Init::Normal { std }, seed, group).map_err(raise)?;
+            let mut table = ps::Embedding::new(width, Init::normal(std));
+            (table.seed, table.group) = (seed, group);
+            model.add_table(&name, table).map_err(raise)?;
         }
         if let Some(data) = data {
             model.set_data(data.into());

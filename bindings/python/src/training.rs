@@ -8,8 +8,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use serde_json::Value;
-use sirtaki::Config;
 use sirtaki::training::{self, Snapshot, State};
+use sirtaki::{Config, internals};
 
 use crate::dlpack::{Array, Foreign};
 use crate::error::raise;
@@ -21,7 +21,7 @@ const OUTLINE: &str = "python";
 
 #[pyclass(frozen, module = "sirtaki._native")]
 pub struct Worker {
-    worker: training::Worker,
+    worker: internals::Worker,
     #[pyo3(get)]
     is_elastic: bool,
     #[pyo3(get)]
@@ -34,7 +34,7 @@ impl Worker {
     fn new() -> PyResult<Self> {
         let config = Config::from_env().map_err(raise)?;
         let checkpoint_dir = config.checkpoint_dir.clone();
-        let worker = training::Worker::new(config).map_err(raise)?;
+        let worker = internals::Worker::new(config).map_err(raise)?;
         Ok(Self { is_elastic: worker.is_elastic(), worker, checkpoint_dir })
     }
 
@@ -145,7 +145,7 @@ impl Checkpoints {
 
     fn latest(&self, py: Python<'_>) -> PyResult<Option<Stored>> {
         let Some((number, snapshot)) = py.detach(|| self.0.lock().latest()).map_err(raise)? else { return Ok(None) };
-        let outline = snapshot.get::<Value>(OUTLINE).map_err(raise)?.to_string();
+        let outline = snapshot.value::<Value>(OUTLINE).map_err(raise)?.to_string();
         let tensors = snapshot.tensors().map(|(name, tensor)| Ok((name.to_owned(), Array::new(tensor.clone())?)));
         Ok(Some((number, outline, tensors.collect::<PyResult<_>>()?)))
     }
@@ -158,10 +158,10 @@ impl Checkpoints {
         capsules: BTreeMap<String, Bound<'_, PyCapsule>>,
     ) -> PyResult<()> {
         let mut snapshot = Snapshot::new();
-        snapshot.set(OUTLINE, &serde_json::from_str::<Value>(outline).map_err(bad_json)?).map_err(raise)?;
+        snapshot.insert_value(OUTLINE, &serde_json::from_str::<Value>(outline).map_err(bad_json)?).map_err(raise)?;
         for (name, capsule) in capsules {
             let tensor = Foreign::new(capsule, 0)?;
-            py.detach(|| snapshot.insert(name, tensor.copy()?)).map_err(raise)?;
+            py.detach(|| snapshot.insert_tensor(name, tensor.copy()?)).map_err(raise)?;
         }
         py.detach(|| self.0.lock().write_in_background(number, snapshot.into())).map_err(raise)
     }

@@ -187,7 +187,7 @@ pub(super) fn keep_trying<T>(
             Err(cause) => cause,
         };
         if interrupt.is_raised() {
-            return Err(Error::startup(format!("{who} gave up waiting for the other ranks")));
+            return Err(Error::interrupted(format!("{who} gave up waiting for the other ranks")));
         } else if is_final(&cause) {
             return Err(Error::startup(format!("{who} could not join {place}: {cause}")));
         } else if Instant::now() >= deadline {

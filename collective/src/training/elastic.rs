@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Checkpoints, Snapshot, State, Worker, sync};
+use super::worker::Worker;
+use super::{Checkpoints, Snapshot, State, sync};
 use crate::config::Config;
 use crate::coordinator::World;
 use crate::error::{Error, ErrorKind, Result};
@@ -61,12 +62,14 @@ impl Elastic {
     }
 
     /// Uses these checkpoints instead. Every worker must see the same folder.
-    pub fn checkpoints(self, checkpoints: Checkpoints) -> Self {
+    #[must_use]
+    pub fn with_checkpoints(self, checkpoints: Checkpoints) -> Self {
         Self { checkpoints: Some(checkpoints), ..self }
     }
 
-    /// Writes a checkpoint after every `commits` commits instead of 100. The first state, the last commit, and that of
-    /// the last worker to leave are always written.
+    /// Writes a checkpoint after every `commits` commits instead of 100, where 0 counts as 1. The first state, the last
+    /// commit, and that of the last worker to leave are always written.
+    #[must_use]
     pub fn checkpoint_every(self, commits: u64) -> Self {
         Self { checkpoint_every: commits.max(1), ..self }
     }

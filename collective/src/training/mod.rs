@@ -7,12 +7,9 @@ mod permutation;
 mod shards;
 mod snapshot;
 mod sync;
-mod worker;
+pub(crate) mod worker;
 
 pub use checkpoint::Checkpoints;
 pub use elastic::{Elastic, Generation};
 pub use shards::{Batch, Shards};
 pub use snapshot::{Snapshot, State};
-pub use worker::Worker;
-
-pub use crate::membership::elastic::{Event, Exit, Limits, Master, Status};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::permutation::{mix, permute};
 use super::{Snapshot, State};
@@ -29,7 +29,7 @@ const NAME: &str = "shards";
 /// }
 /// # Ok::<(), sirtaki::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Shards {
     len: usize,
     shard_len: usize,
@@ -40,6 +40,34 @@ pub struct Shards {
     /// The unfinished parts of leases that have ended. Here and in `leases`, no range is empty.
     returned: VecDeque<Range<usize>>,
     leases: BTreeMap<u64, Range<usize>>,
+}
+
+/// Reads the fields of [`Shards`], whatever they say.
+#[derive(Deserialize)]
+#[serde(remote = "Shards")]
+struct Unchecked {
+    len: usize,
+    shard_len: usize,
+    order: Order,
+    epoch: u64,
+    next: usize,
+    returned: VecDeque<Range<usize>>,
+    leases: BTreeMap<u64, Range<usize>>,
+}
+
+/// Refuses a ledger that no use of one could have led to.
+impl<'de> Deserialize<'de> for Shards {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let shards = Unchecked::deserialize(deserializer)?;
+        Self::new(shards.len, shards.shard_len).map_err(de::Error::custom)?;
+        let mut open: Vec<_> = shards.returned.iter().chain(shards.leases.values()).collect();
+        open.sort_by_key(|range| range.start);
+        let edges = open.iter().flat_map(|range| [range.start, range.end]).chain([shards.next, shards.len]);
+        if !edges.is_sorted() || open.iter().any(|range| range.start == range.end) {
+            return Err(de::Error::custom("the ledger's leases are empty, overlap, or reach past its samples"));
+        }
+        Ok(shards)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,11 +99,13 @@ impl Shards {
     }
 
     /// Gives each epoch a new order of all samples.
+    #[must_use]
     pub fn shuffled(self, seed: u64) -> Self {
         Self { order: Order::Shuffled { seed }, ..self }
     }
 
     /// Gives each epoch a new order of the shards and within each. A shard's samples stay neighbours, as in one file.
+    #[must_use]
     pub fn shuffled_by_shard(self, seed: u64) -> Self {
         Self { order: Order::ShuffledByShard { seed }, ..self }
     }
@@ -123,19 +153,14 @@ impl Shards {
         (len > 0).then_some(Batch { samples, len })
     }
 
-    /// The samples that `holder` has leased and not completed, or else those of a new lease. `None` if all that remain
-    /// are leased to others. This is for one ledger that serves workers of uneven pace.
-    pub fn lease(&mut self, holder: u64) -> Option<Vec<usize>> {
-        self.lease_first(holder, usize::MAX)
-    }
-
-    /// Gives only the first `count` samples of the lease.
-    pub(super) fn lease_first(&mut self, holder: u64, count: usize) -> Option<Vec<usize>> {
+    /// The first `count` samples that `holder` has leased and not completed, or else those of a new lease. `None` if all
+    /// that remain are leased to others. This is for one ledger that serves workers of uneven pace.
+    pub(super) fn lease(&mut self, holder: u64, count: usize) -> Option<Vec<usize>> {
         Some(self.acquire(holder)?.take(count).map(|position| self.sample(position)).collect())
     }
 
     /// Counts the first `count` samples of the lease of `holder` as done.
-    pub fn complete(&mut self, holder: u64, count: usize) {
+    pub(super) fn complete(&mut self, holder: u64, count: usize) {
         match self.leases.get_mut(&holder) {
             Some(lease) if count < lease.len() => lease.start += count,
             _ => _ = self.leases.remove(&holder),
@@ -143,12 +168,12 @@ impl Shards {
     }
 
     /// Takes back what `holder` has not completed.
-    pub fn release(&mut self, holder: u64) {
+    pub(super) fn release(&mut self, holder: u64) {
         self.returned.extend(self.leases.remove(&holder));
     }
 
     /// Takes back all leases, as after loading a ledger whose holders are gone.
-    pub fn release_all(&mut self) {
+    pub(super) fn release_all(&mut self) {
         self.returned.extend(std::mem::take(&mut self.leases).into_values());
     }
 
@@ -187,14 +212,14 @@ impl Shards {
     }
 }
 
-/// It is saved as the value `shards`. Further ledgers go into a snapshot by [`Snapshot::set`].
+/// It is saved as the value `shards`. Further ledgers go into a snapshot by [`Snapshot::insert_value`].
 impl State for Shards {
     fn save(&self, into: &mut Snapshot) -> Result<()> {
-        into.set(NAME, self)
+        into.insert_value(NAME, self)
     }
 
     fn load(&mut self, from: &Snapshot) -> Result<()> {
-        let saved: Self = from.get(NAME)?;
+        let saved: Self = from.value(NAME)?;
         if saved.len != self.len {
             let problem = format!("the saved state is of {} samples, and this data set has {}", saved.len, self.len);
             return Err(Error::misuse(problem));
@@ -250,7 +275,7 @@ mod tests {
             let (mut shards, mut done) = (random_ledger(random), Vec::<usize>::new());
             while shards.remaining() > 0 {
                 let holder = random.random_range(0..5);
-                let Some(samples) = shards.lease(holder) else { continue };
+                let Some(samples) = shards.lease(holder, usize::MAX) else { continue };
                 let count = random.random_range(0..=samples.len());
                 done.extend(&samples[..count]);
                 shards.complete(holder, count);
@@ -266,11 +291,27 @@ mod tests {
     #[test]
     fn shuffling_by_shard_keeps_neighbours_together_and_differs_between_epochs() {
         let mut shards = Shards::new(1005, 100).unwrap().shuffled_by_shard(1);
-        let leases: Vec<_> = (0..11).map(|holder| shards.lease(holder).unwrap()).collect();
+        let leases: Vec<_> = (0..11).map(|holder| shards.lease(holder, usize::MAX).unwrap()).collect();
         assert!(leases.iter().all(|lease| lease.iter().all(|sample| sample / 100 == lease[0] / 100)));
         assert!(!leases[0].is_sorted() && !leases.is_sorted());
         shards.next_epoch();
-        assert_ne!(shards.lease(0).unwrap(), leases[0]);
+        assert_ne!(shards.lease(0, usize::MAX).unwrap(), leases[0]);
+    }
+
+    #[test]
+    fn a_ledger_that_contradicts_itself_is_refused() {
+        let read = |len: usize, shard_len: usize, next: usize, returned: [usize; 2]| {
+            let ledger = serde_json::json!({
+                "len": len, "shard_len": shard_len, "order": "sequential", "epoch": 0, "next": next,
+                "returned": [returned[0]..returned[1]], "leases": {"7": 4..6},
+            });
+            Shards::deserialize(ledger).map(|shards| shards.remaining()).map_err(|error| error.to_string())
+        };
+        assert_eq!(read(10, 2, 8, [6, 8]), Ok(6));
+        assert!(read(10, 0, 8, [6, 8]).unwrap_err().contains("shards of 0"));
+        for (next, returned) in [(11, [6, 8]), (7, [6, 8]), (8, [5, 8]), (8, [7, 7]), (8, [8, 6])] {
+            assert!(read(10, 2, next, returned).unwrap_err().contains("the ledger's leases"), "{next} {returned:?}");
+        }
     }
 
     #[test]

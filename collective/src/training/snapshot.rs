@@ -25,14 +25,14 @@ use crate::tensor::{Place, Tensor};
 ///
 /// impl State for Training {
 ///     fn save(&self, into: &mut Snapshot) -> Result<()> {
-///         into.insert("weights", Tensor::new(self.weights.clone(), &[self.weights.len()])?)?;
-///         into.set("step", &self.step)?;
+///         into.insert_tensor("weights", Tensor::new(self.weights.clone(), &[self.weights.len()])?)?;
+///         into.insert_value("step", &self.step)?;
 ///         self.shards.save(into)
 ///     }
 ///
 ///     fn load(&mut self, from: &Snapshot) -> Result<()> {
 ///         self.weights = from.tensor("weights")?.as_slice()?.to_vec();
-///         self.step = from.get("step")?;
+///         self.step = from.value("step")?;
 ///         self.shards.load(from)
 ///     }
 /// }
@@ -59,7 +59,7 @@ impl Snapshot {
     }
 
     /// Adds a tensor. It is an error if the name is taken, or the tensor is on a device.
-    pub fn insert(&mut self, name: impl Into<String>, tensor: Tensor) -> Result<()> {
+    pub fn insert_tensor(&mut self, name: impl Into<String>, tensor: Tensor) -> Result<()> {
         let name = name.into();
         if tensor.place() != Place::Host {
             return Err(Error::misuse(format!("the state's tensor {name:?} must be copied to host memory")));
@@ -81,7 +81,7 @@ impl Snapshot {
 
     /// Adds a value. It is an error if the name is taken, or JSON cannot give the value back, as with an infinity.
     /// Inside an `Option`, a float that is not finite comes back as `None`.
-    pub fn set<T: Serialize + DeserializeOwned>(&mut self, name: impl Into<String>, value: &T) -> Result<()> {
+    pub fn insert_value<T: Serialize + DeserializeOwned>(&mut self, name: impl Into<String>, value: &T) -> Result<()> {
         let name = name.into();
         let value = serde_json::to_value(value).and_then(|value| T::deserialize(&value).map(drop).and(Ok(value)));
         let value = value.map_err(|cause| Error::misuse(format!("JSON cannot hold the state's {name:?}: {cause}")))?;
@@ -89,7 +89,7 @@ impl Snapshot {
     }
 
     /// The value with this name.
-    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+    pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         T::deserialize(self.values.get(name).ok_or_else(|| lacks("value", name))?)
             .map_err(|cause| Error::misuse(format!("the saved state's {name:?} is of another type: {cause}")))
     }
@@ -114,11 +114,13 @@ mod tests {
     #[test]
     fn what_could_not_be_loaded_is_refused_when_it_is_saved() {
         let mut snapshot = Snapshot::new();
-        snapshot.set("step", &7).unwrap();
-        assert!(snapshot.set("step", &8).unwrap_err().to_string().contains("two values named \"step\""));
-        assert!(snapshot.set("best", &f32::INFINITY).unwrap_err().to_string().contains("cannot hold the state's"));
-        assert_eq!(snapshot.get("step"), Ok(7));
-        assert!(snapshot.get::<String>("step").unwrap_err().to_string().contains("of another type"));
+        snapshot.insert_value("step", &7).unwrap();
+        assert!(snapshot.insert_value("step", &8).unwrap_err().to_string().contains("two values named \"step\""));
+        assert!(
+            snapshot.insert_value("best", &f32::INFINITY).unwrap_err().to_string().contains("cannot hold the state's")
+        );
+        assert_eq!(snapshot.value("step"), Ok(7));
+        assert!(snapshot.value::<String>("step").unwrap_err().to_string().contains("of another type"));
         assert!(snapshot.tensor("step").unwrap_err().to_string().contains("no tensor \"step\""));
     }
 }

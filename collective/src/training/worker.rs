@@ -3,8 +3,7 @@
 use std::fmt;
 use std::io::Write;
 use std::sync::Arc;
-
-use parking_lot::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::config::Config;
 use crate::coordinator::World;
@@ -12,7 +11,7 @@ use crate::error::Result;
 use crate::membership::elastic::Link;
 
 /// A process that may be in many generations of a job. [`Elastic`](super::Elastic) is built on it, and so are the
-/// bindings; a Rust program seldom needs it.
+/// bindings.
 ///
 /// Its owner calls [`start_training`](Self::start_training), and then in a loop: [`join`](Self::join), take the state
 /// from rank 0, which has the latest commit, and train. In a job without a master there is one generation, and no
@@ -20,20 +19,14 @@ use crate::membership::elastic::Link;
 pub struct Worker {
     config: Config,
     link: Option<Arc<Link>>,
-    /// What the link would know, in a job without one.
-    alone: Mutex<Alone>,
-}
-
-#[derive(Default)]
-struct Alone {
-    rank: usize,
-    commits: Option<u64>,
+    /// Its rank, in a job without a master.
+    rank: AtomicUsize,
 }
 
 impl Worker {
     /// This reaches no one yet.
     pub fn new(config: Config) -> Result<Self> {
-        Ok(Self { link: Link::new(&config)?, config, alone: Mutex::default() })
+        Ok(Self { link: Link::new(&config)?, config, rank: 0.into() })
     }
 
     /// Whether the job has a master.
@@ -49,7 +42,7 @@ impl Worker {
         match &self.link {
             Some(link) => link.join(&mut should_give_up, World::open),
             None => World::new_interruptible(self.config.clone(), should_give_up)
-                .inspect(|world| self.alone.lock().rank = world.rank()),
+                .inspect(|world| self.rank.store(world.rank(), Relaxed)),
         }
     }
 
@@ -65,17 +58,9 @@ impl Worker {
         self.link.as_ref().map_or(Ok(true), |link| link.finish_training(&mut should_give_up))
     }
 
-    /// How often the state that this worker has was committed. `None` until it has the state.
-    pub fn commits(&self) -> Option<u64> {
-        self.link.as_ref().map_or_else(|| self.alone.lock().commits, |link| link.progress().commits)
-    }
-
     /// Call this once a commit is saved here, or once all of rank 0's state has arrived.
     pub fn set_commits(&self, commits: u64) {
-        match &self.link {
-            Some(link) => link.advance(|progress| progress.commits = Some(commits)),
-            None => self.alone.lock().commits = Some(commits),
-        }
+        self.link.iter().for_each(|link| link.advance(|progress| progress.commits = Some(commits)));
     }
 
     /// The last checkpoint that the master knows of.
@@ -96,11 +81,6 @@ impl Worker {
     /// Has this worker leave at the next commit, as `SIGTERM` would. Without a master it does nothing.
     pub fn leave(&self) {
         self.link.iter().for_each(|link| link.leave());
-    }
-
-    /// Whether the next [`join`](Self::join) will dismiss this worker.
-    pub fn is_leaving(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.is_leaving())
     }
 
     /// Whether this worker has been dismissed, and none that stays has its state.
@@ -124,7 +104,7 @@ impl Worker {
     pub fn report(&self, subject: &str, text: &str) {
         match &self.link {
             Some(link) => link.report(subject, text),
-            None if self.alone.lock().rank == 0 => _ = writeln!(std::io::stdout(), "{subject}: {text}"),
+            None if self.rank.load(Relaxed) == 0 => _ = writeln!(std::io::stdout(), "{subject}: {text}"),
             None => {}
         }
     }

@@ -4,7 +4,8 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use rustix::process::{Signal, getpid, kill_process};
-use sirtaki::training::{Elastic, Event, Exit, Generation, Limits, Master, Snapshot, State};
+use sirtaki::internals::{Event, Exit, Limits, Master};
+use sirtaki::training::{Elastic, Generation, Snapshot, State};
 use sirtaki::{Config, Error, ErrorKind, Op, Result, World};
 
 use crate::processes::{self, Process, role, say};
@@ -16,11 +17,11 @@ struct Steps(u64);
 
 impl State for Steps {
     fn save(&self, into: &mut Snapshot) -> Result<()> {
-        into.set("steps", &self.0)
+        into.insert_value("steps", &self.0)
     }
 
     fn load(&mut self, from: &Snapshot) -> Result<()> {
-        from.get("steps").map(|steps| self.0 = steps)
+        from.value("steps").map(|steps| self.0 = steps)
     }
 }
 

@@ -110,7 +110,7 @@ fn a_rank_can_give_up_waiting_for_the_others() {
             questions += 1;
             questions == 5
         });
-        assert_fails(outcome, ErrorKind::Startup, "rank 1 (*) gave up waiting for the other ranks");
+        assert_fails(outcome, ErrorKind::Interrupted, "rank 1 (*) gave up waiting for the other ranks");
         assert!(start.elapsed() < Duration::from_secs(10));
     }
 }

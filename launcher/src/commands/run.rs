@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use sirtaki::Config;
-use sirtaki::training::Limits;
+use sirtaki::internals::Limits;
 
 use super::hostfile::Wait;
 use super::server::JobOptions;

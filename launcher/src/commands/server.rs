@@ -97,7 +97,7 @@ impl Options {
         std::thread::Builder::new()
             .spawn(move || signals.forever().filter(is_ending).for_each(|_| stoppable.stop()))?;
 
-        _ = print(format!("server {} of {} listens at {}\n", server.index(), server.count(), server.address()));
+        _ = print(format!("server {} of {} listens at {}\n", server.index(), server.server_count(), server.address()));
         for event in events.into_iter().filter(|_| !self.quiet) {
             match event {
                 Event::Evaluation(_) => _ = print(format!("{event}\n")),

@@ -75,11 +75,11 @@ struct Sum {
 
 impl State for Sum {
     fn save(&self, into: &mut Snapshot) -> sirtaki::Result<()> {
-        into.set("sum", &(self.steps, self.total))
+        into.insert_value("sum", &(self.steps, self.total))
     }
 
     fn load(&mut self, from: &Snapshot) -> sirtaki::Result<()> {
-        from.get("sum").map(|sum| (self.steps, self.total) = sum)
+        from.value("sum").map(|sum| (self.steps, self.total) = sum)
     }
 }
 

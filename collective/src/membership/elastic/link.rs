@@ -161,10 +161,6 @@ impl Link {
         self.desk().is_dismissed = true;
     }
 
-    pub fn is_leaving(&self) -> bool {
-        self.desk().is_leaving()
-    }
-
     pub fn is_last(&self) -> bool {
         self.desk().is_last == Some(true)
     }
@@ -210,7 +206,7 @@ impl Link {
     }
 
     fn apply(&self, own_end: std::net::IpAddr, interrupt: &mut Interrupt) -> Result<(Admission, Rank)> {
-        let had_applied = !self.is_leaving();
+        let had_applied = !self.desk().is_leaving();
         if had_applied {
             let listener = meeting::listen_beside(own_end, !is_loopback(&self.address), &self.config)?;
             let address = listener.address().or_could_not("find the listener's address")?;
@@ -241,7 +237,7 @@ impl Link {
             self.shared.has_news.wait_for(&mut desk, SLICE);
             drop(desk);
             if interrupt.is_raised() {
-                return Err(Error::startup(format!("worker {} gave up waiting for the others", self.name)));
+                return Err(Error::interrupted(format!("worker {} gave up waiting for the others", self.name)));
             }
         }
     }

@@ -47,6 +47,7 @@ impl Checkpoints {
     }
 
     /// Keeps the last `count` checkpoints instead of 3, and at least one.
+    #[must_use]
     pub fn keep(mut self, count: usize) -> Self {
         self.folder.keep = count.max(1);
         self

@@ -8,11 +8,11 @@ use crate::{DType, ErrorKind, Tensor, bf16};
 fn snapshot(step: u64) -> Snapshot {
     let mut snapshot = Snapshot::new();
     let weights = (0..6).map(|index| index as f32 / 7.0 + step as f32).collect();
-    snapshot.insert("fc/weight", Tensor::new(weights, &[2, 3]).unwrap()).unwrap();
-    snapshot.insert("scale", Tensor::new(vec![bf16::from_f32(1.5)], &[]).unwrap()).unwrap();
-    snapshot.insert("mask", Tensor::new(vec![true, false], &[2]).unwrap()).unwrap();
-    snapshot.set("step", &step).unwrap();
-    snapshot.set("rate", &0.002).unwrap();
+    snapshot.insert_tensor("fc/weight", Tensor::new(weights, &[2, 3]).unwrap()).unwrap();
+    snapshot.insert_tensor("scale", Tensor::new(vec![bf16::from_f32(1.5)], &[]).unwrap()).unwrap();
+    snapshot.insert_tensor("mask", Tensor::new(vec![true, false], &[2]).unwrap()).unwrap();
+    snapshot.insert_value("step", &step).unwrap();
+    snapshot.insert_value("rate", &0.002).unwrap();
     snapshot
 }
 
@@ -27,9 +27,9 @@ fn names(folder: &Path) -> Vec<String> {
 fn every_type_and_shape_comes_back() {
     let (folder, mut saved) = (tempfile::tempdir().unwrap(), snapshot(1));
     for (&dtype, shape) in DType::ALL.iter().zip([&[3, 1][..], &[0, 2], &[]].into_iter().cycle()) {
-        saved.insert(format!("\"{dtype}\" é"), Tensor::zeros(dtype, shape).unwrap()).unwrap();
+        saved.insert_tensor(format!("\"{dtype}\" é"), Tensor::zeros(dtype, shape).unwrap()).unwrap();
     }
-    saved.set("floats", &Vec::from_iter((1..200).map(|index| 1e-7 / f64::from(index)))).unwrap();
+    saved.insert_value("floats", &Vec::from_iter((1..200).map(|index| 1e-7 / f64::from(index)))).unwrap();
     let checkpoints = Checkpoints::new(folder.path().join("new/folder")).unwrap();
     assert_eq!(checkpoints.latest(), Ok(None));
     for (number, saved) in [(1, Snapshot::new()), (2, saved)] {

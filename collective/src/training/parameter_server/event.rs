@@ -13,6 +13,7 @@ pub enum Event {
     /// Comes after each epoch, and every 10 s in which there was a step.
     Progress(Progress),
     /// A server has started from its checkpoint.
+    #[non_exhaustive]
     Resumed {
         /// Its index.
         server: usize,
@@ -22,6 +23,7 @@ pub enum Event {
         lost: u64,
     },
     /// A worker's heartbeats have stopped, so its process is frozen or cut off. It may come back.
+    #[non_exhaustive]
     Lost {
         /// Its name: its task in `TF_CONFIG`, else `SIRTAKI_WORKER`, else its host and process id.
         worker: String,
@@ -29,6 +31,7 @@ pub enum Event {
         cause: String,
     },
     /// Training is over for this worker, and it is the one to save the model.
+    #[non_exhaustive]
     Chief {
         /// Its name, as in [`Event::Lost`].
         worker: String,

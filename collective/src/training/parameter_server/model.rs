@@ -33,11 +33,17 @@ pub(super) struct Variable {
     pub group: usize,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Embedding {
+/// An embedding table, which has a row for every `u64`. Only the rows that have had a gradient take memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// The number of elements in each row.
     pub width: usize,
+    /// Where a new row's elements are drawn from.
     pub init: Init,
+    /// The seed of those draws.
     pub seed: u64,
+    /// The [group](Model::add_group) whose optimizer changes it.
     pub group: usize,
 }
 
@@ -46,15 +52,29 @@ pub(super) struct Embedding {
 #[non_exhaustive]
 pub enum Init {
     /// A normal distribution around 0.
+    #[non_exhaustive]
     Normal {
         /// The standard deviation.
         std: f32,
     },
     /// An even distribution from `-bound` to `bound`.
+    #[non_exhaustive]
     Uniform {
         /// The largest size of an element.
         bound: f32,
     },
+}
+
+impl Init {
+    /// A normal distribution around 0, with this standard deviation.
+    pub fn normal(std: f32) -> Self {
+        Self::Normal { std }
+    }
+
+    /// An even distribution from `-bound` to `bound`.
+    pub fn uniform(bound: f32) -> Self {
+        Self::Uniform { bound }
+    }
 }
 
 /// The samples that the servers hand out as [`Task`](super::Task)s. The job's [`Settings`](super::Settings) override
@@ -102,12 +122,11 @@ impl Model {
         Ok(())
     }
 
-    /// Adds an embedding table, which has a row of `width` elements for every `u64`. Only the rows that have had a
-    /// gradient take memory.
-    pub fn add_table(&mut self, name: &str, width: usize, init: Init, seed: u64, group: usize) -> Result<()> {
-        self.check_new(name, group)?;
-        let seed = name.bytes().fold(seed, |seed, byte| mix(seed, byte.into()));
-        self.tables.insert(name.to_owned(), Embedding { width, init, seed, group });
+    /// Adds an embedding table.
+    pub fn add_table(&mut self, name: &str, embedding: Embedding) -> Result<()> {
+        self.check_new(name, embedding.group)?;
+        let seed = name.bytes().fold(embedding.seed, |seed, byte| mix(seed, byte.into()));
+        self.tables.insert(name.to_owned(), Embedding { seed, ..embedding });
         Ok(())
     }
 
@@ -144,6 +163,9 @@ impl Model {
 
     /// Checks all that the other methods rely on.
     pub(super) fn check(&self) -> Result<()> {
+        if self.optimizers.is_empty() {
+            return Err(Error::misuse("the model has no optimizer"));
+        }
         self.check_optimizers(&self.optimizers)?;
         let mut total: usize = 0;
         for (name, Variable { shape, group }) in &self.variables {
@@ -227,8 +249,13 @@ impl Variable {
 }
 
 impl Embedding {
+    /// With a seed of 0, in group 0.
+    pub fn new(width: usize, init: Init) -> Self {
+        Self { width, init, seed: 0, group: 0 }
+    }
+
     /// Checks that one call may move this many rows.
-    pub fn check_rows(&self, rows: usize) -> Result<()> {
+    pub(super) fn check_rows(&self, rows: usize) -> Result<()> {
         let most = MAX_ROWS.min(MAX_ROWS_BYTES / (size_of::<u64>() + self.width * size_of::<f32>()));
         if rows > most {
             return Err(Error::misuse(format!("{rows} rows are over the limit of {most} for one call at this width")));

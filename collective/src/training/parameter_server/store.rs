@@ -54,7 +54,7 @@ impl Store {
             Part { range: end - share.len()..end, group: variable.group, steps: 0, state }
         });
         let parts = parts.collect();
-        let tables = model.tables.values().map(|it| Table::new(it.clone(), initial_state(it.group))).collect();
+        let tables = model.tables.values().map(|it| Table::new(*it, initial_state(it.group))).collect();
         Self { id, model, weights, parts, tables }
     }
 

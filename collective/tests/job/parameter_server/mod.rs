@@ -6,7 +6,7 @@ mod servers;
 mod steps;
 mod tasks;
 
-use sirtaki::training::parameter_server::{Client, Gradient, Init, Model, Outcome, Sgd};
+use sirtaki::training::parameter_server::{Client, Embedding, Gradient, Init, Model, Outcome, Sgd};
 use sirtaki::{Config, Result};
 
 use self::servers::Servers;
@@ -20,7 +20,7 @@ fn model() -> Model {
     let mut model = Model::new(Sgd::new(1.0));
     model.add_variable("large", &[LEN], 0).unwrap();
     model.add_variable("small", &[2, 3], 0).unwrap();
-    model.add_table("table", 2, Init::Uniform { bound: 0.0 }, 0, 0).unwrap();
+    model.add_table("table", Embedding::new(2, Init::uniform(0.0))).unwrap();
     model
 }
 

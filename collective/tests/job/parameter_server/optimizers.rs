@@ -1,6 +1,6 @@
 //! Each optimizer against the weights that PyTorch 2.16's gives on the same gradients.
 
-use sirtaki::training::parameter_server::{Adagrad, Adam, Gradient, Init, Model, Optimizer, Sgd};
+use sirtaki::training::parameter_server::{Adagrad, Adam, Embedding, Gradient, Init, Model, Optimizer, Sgd};
 
 use super::{Servers, in_time};
 
@@ -17,7 +17,9 @@ fn train(optimizer: Optimizer) -> [[f32; 2]; 2] {
     let (mut servers, mut model) = (Servers::start_with(2, config, |_| {}), Model::new(Sgd::new(0.0)));
     let group = model.add_group(optimizer);
     model.add_variable("weights", &[2], group).unwrap();
-    model.add_table("table", 2, Init::Normal { std: 0.0 }, 0, group).unwrap();
+    let mut table = Embedding::new(2, Init::normal(0.0));
+    table.group = group;
+    model.add_table("table", table).unwrap();
     let (mut client, mut weights, mut row) = (servers.client(), [("weights", [1f32, -2.0])], [0f32; 2]);
     client.declare(model, &mut weights).unwrap();
     for step in 1..=6 {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sirtaki::training::parameter_server::{Adam, Client, Gradient, Init, Model, Optimizer, Outcome, Sgd};
+use sirtaki::training::parameter_server::{Adam, Client, Embedding, Gradient, Init, Model, Optimizer, Outcome, Sgd};
 use sirtaki::{ErrorKind, Tensor, Token};
 
 use super::{LEN, Servers, Worker, in_time, model, on_threads};
@@ -108,7 +108,7 @@ fn a_mistake_is_an_error_for_its_caller_alone_and_changes_nothing() {
         }
 
         let mut other = model();
-        other.add_table("more", 4, Init::Normal { std: 1.0 }, 0, 0).unwrap();
+        other.add_table("more", Embedding::new(4, Init::normal(1.0))).unwrap();
         let problem = r#"the table "more" is absent there, and 4 wide in group 0 on this worker"#;
         assert_fails(Worker::declare(servers.client(), other).map(drop), ErrorKind::Mismatch, problem);
         assert_eq!((worker.add(1.0), worker.values(), worker.client.step()), (Ok(Outcome::Applied), vec![2.0], 2));

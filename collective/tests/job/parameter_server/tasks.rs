@@ -2,7 +2,8 @@
 
 use std::sync::mpsc::channel;
 
-use sirtaki::training::parameter_server::{Adam, Client, Data, Event, Gradient, Init, Model, Observer, Sgd, Task};
+use sirtaki::internals::Observer;
+use sirtaki::training::parameter_server::{Adam, Client, Data, Embedding, Event, Gradient, Init, Model, Sgd, Task};
 use sirtaki::{Config, Result};
 
 use super::{Servers, in_time, on_threads};
@@ -19,7 +20,7 @@ fn work(config: &Config, is_evaluator: bool, tasks: usize) -> Result<Option<(Vec
     model.add_variable("steps", &[2], 0)?;
     let adam = model.add_group(Adam::new(1.0));
     model.add_variable("idle", &[3], adam)?;
-    model.add_table("uses", 1, Init::Uniform { bound: 0.0 }, 0, 0)?;
+    model.add_table("uses", Embedding::new(1, Init::uniform(0.0)))?;
     let (mut client, mut weights) = (Client::new(config.clone())?, [("steps", vec![0f32; 2]), ("idle", vec![1.0; 3])]);
     client.set_evaluator(is_evaluator);
     client.declare(model, &mut weights)?;
@@ -85,7 +86,7 @@ fn the_ledger_goes_back_with_the_weights_and_the_servers_end_with_the_job() {
         assert!(events.iter().any(|event| event.to_string().starts_with("step 10:")));
         servers.restart(0);
         let resumed = events.iter().find(|event| matches!(event, Event::Resumed { .. }));
-        assert_eq!(resumed, Some(Event::Resumed { server: 0, step: 7, lost: 5 }));
+        assert!(matches!(resumed, Some(Event::Resumed { server: 0, step: 7, lost: 5, .. })), "{resumed:?}");
 
         assert_eq!(work(&servers.config, false, usize::MAX), Ok(Some((vec![2.0; SAMPLES], true))));
         assert_eq!(servers.running[0].as_ref().unwrap().wait(), Ok(()));

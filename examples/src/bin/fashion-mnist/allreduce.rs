@@ -32,14 +32,14 @@ impl State for Training {
         self.weights.save(into)?;
         self.optimizer.save(into)?;
         self.shards.save(into)?;
-        into.set("step", &self.step)
+        into.insert_value("step", &self.step)
     }
 
     fn load(&mut self, from: &Snapshot) -> sirtaki::Result<()> {
         self.weights.load(from)?;
         self.optimizer.load(from)?;
         self.shards.load(from)?;
-        from.get("step").map(|step| self.step = step)
+        from.value("step").map(|step| self.step = step)
     }
 }
 

@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use sirtaki::training::Exit;
+use sirtaki::internals::Exit;
 
 use crate::backoff::Backoff;
 use crate::shortage::Shortage;

@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use kube::api::{DeleteParams, ListParams};
-use sirtaki::training::{Exit, Master};
+use sirtaki::internals::{Exit, Master};
 
 use self::controller::{Action, Controller, Seen};
 use self::strategy::{News, Strategy};

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use sirtaki::training::Exit;
+use sirtaki::internals::Exit;
 
 use super::controller::{Phase, PlaceId, Role, Seen};
 use super::server_host;

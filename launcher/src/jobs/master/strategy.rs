@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use crossbeam::channel::Sender;
 use sirtaki::Config;
-use sirtaki::training::parameter_server::{self, Observer};
-use sirtaki::training::{Event, Limits, Master};
+use sirtaki::internals::{Event, Limits, Master, Observer};
+use sirtaki::training::parameter_server;
 
 use crate::jobs::record::{Plan, Progress};
 use crate::run::console::say;
@@ -95,7 +95,7 @@ fn of_servers(event: parameter_server::Event) -> Option<News> {
     say(&event);
     match event {
         parameter_server::Event::Lost { worker, .. } => Some(News::Lost(worker)),
-        parameter_server::Event::Chief { worker } => Some(News::Chief(worker)),
+        parameter_server::Event::Chief { worker, .. } => Some(News::Chief(worker)),
         _ => None,
     }
 }

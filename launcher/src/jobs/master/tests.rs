@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use sirtaki::training::Exit;
+use sirtaki::internals::Exit;
 
 use super::controller::{Action, Controller, Phase, Seen};
 

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use humantime::format_duration;
-use sirtaki::training::{Exit, Limits};
+use sirtaki::internals::{Exit, Limits};
 
 pub use self::discovery::Source;
 pub use self::servers::Serving;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use sirtaki::training::Exit;
+use sirtaki::internals::Exit;
 use sirtaki::{Config, Token};
 
 use super::{after, exit_of, way_here};

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use anyhow::Result;
-use sirtaki::training::{self, Exit, Master};
+use sirtaki::internals::{self, Exit, Master};
 
 use super::workers::{News, Workers};
 use super::{Elasticity, refill};
@@ -13,7 +13,7 @@ use crate::run::console::{Stream, say, show};
 use crate::run::fleet::Event;
 
 struct Supervisor<'a> {
-    workers: Workers<'a, training::Event>,
+    workers: Workers<'a, internals::Event>,
     master: Master,
     /// Workers that ended well before any generation formed. The program may not be one that joins a job, and must not
     /// be run again and again, so their slots stay taken until one does.
@@ -52,29 +52,29 @@ impl Supervisor<'_> {
         self.workers.finish()
     }
 
-    fn obey(&mut self, event: training::Event) {
+    fn obey(&mut self, event: internals::Event) {
         let (now, line, Workers { pool, fleet, .. }) = (Instant::now(), event.to_string(), &mut self.workers);
         match event {
-            training::Event::Generation { .. } => {
+            internals::Event::Generation { .. } => {
                 self.abstainers.drain(..).for_each(|worker| _ = pool.lost(worker, now));
                 say(line);
             }
-            training::Event::Lost { worker, .. } => {
+            internals::Event::Lost { worker, .. } => {
                 let worker = worker.parse().ok().filter(|worker| !self.abstainers.contains(worker));
                 say(line + &refill(worker.and_then(|worker| pool.lost(worker, now))));
             }
-            training::Event::Left { worker } => {
+            internals::Event::Left { worker } => {
                 say(line + &refill(worker.parse().ok().and_then(|worker| pool.left(worker, now))));
             }
-            training::Event::Report(_) => {
+            internals::Event::Report(_) => {
                 if let Err(error) = show(Stream::Out, (line + "\n").as_bytes()) {
                     self.workers.fail(&error);
                 }
             }
-            training::Event::Finishing => pool.close(),
-            training::Event::Ended(Ok(())) => self.has_ended_well = !fleet.is_ending(),
-            training::Event::Ended(Err(error)) => self.workers.fail(&error.into()),
-            training::Event::Waiting { .. } if fleet.is_ending() => {}
+            internals::Event::Finishing => pool.close(),
+            internals::Event::Ended(Ok(())) => self.has_ended_well = !fleet.is_ending(),
+            internals::Event::Ended(Err(error)) => self.workers.fail(&error.into()),
+            internals::Event::Waiting { .. } if fleet.is_ending() => {}
             _ => say(line),
         }
     }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use humantime::format_duration;
-use sirtaki::training::parameter_server::{self, Observer};
-use sirtaki::training::{Exit, Limits};
+use sirtaki::internals::{Exit, Limits, Observer};
+use sirtaki::training::parameter_server;
 
 use super::servers::{Servers, Serving};
 use super::workers::{News, Workers};
@@ -100,8 +100,8 @@ impl Supervisor<'_> {
                 _ = show(Stream::Out, format!("{event}\n").as_bytes())
                     .map_err(|error| send(Alarm::OutputFailed(error)));
             }
-            parameter_server::Event::Lost { worker, cause } => send(Alarm::Silent(worker, cause)),
-            parameter_server::Event::Chief { worker } => _ = chief.set(worker),
+            parameter_server::Event::Lost { worker, cause, .. } => send(Alarm::Silent(worker, cause)),
+            parameter_server::Event::Chief { worker, .. } => _ = chief.set(worker),
             _ => say(event),
         })?)
     }

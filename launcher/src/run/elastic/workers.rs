@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use sirtaki::training::Exit;
+use sirtaki::internals::Exit;
 
 use super::pool::{Action, Pool};
 use super::{Elasticity, after, exit_of, way_here};

@@ -6,9 +6,9 @@ use super::links::{Fault, Interrupt, Links};
 use crate::error::{Error, ErrorKind, Result};
 use crate::membership::SLICE;
 use crate::os::fork::Origin;
-use crate::training::parameter_server::Observer;
 use crate::training::parameter_server::cluster::{Cluster, KEEP_STATE};
 use crate::training::parameter_server::message::{Caller, Identity, ModelId, Reply, Request};
+use crate::training::parameter_server::observer::Observer;
 
 /// How many sessions may break under one request.
 const MAX_BREAKS: usize = 16;
@@ -72,7 +72,7 @@ impl Session {
                 Err(Fault::Broken(server, cause)) if !self.interrupt.is_raised() => {
                     tracing::debug!(server, %cause, "calling the servers again");
                 }
-                Err(_) => return Err(Error::new(ErrorKind::Interrupted, "the wait for the servers was interrupted")),
+                Err(_) => return Err(Error::interrupted("the wait for the servers was interrupted")),
             }
             std::thread::sleep(pause);
             (away, pause) = (away + pause, (2 * pause).min(SLICE / 2));

@@ -109,7 +109,7 @@ impl Tasks {
         if self.is_trained() {
             return None;
         }
-        let samples = self.shards.lease_first(session, batch_len)?;
+        let samples = self.shards.lease(session, batch_len)?;
         self.batches.insert(session, samples.len());
         let epochs_done = self.epoch() as f64 + 1.0 - self.shards.remaining() as f64 / self.data.len as f64;
         Some(Task::Train { samples, epoch: self.epoch(), progress: epochs_done / self.data.epochs as f64 })

@@ -167,17 +167,17 @@ fn save(checkpoints: &Checkpoints, number: u64, store: &Store, summary: &Summary
         }
     }
     let mut values = Snapshot::new();
-    values.set("server_format", &FORMAT)?;
-    values.set("server", summary)?;
+    values.insert_value("server_format", &FORMAT)?;
+    values.insert_value("server", summary)?;
     checkpoints.write_borrowed(number, &views, &values)
 }
 
 fn load(mut snapshot: Snapshot, place: (usize, usize)) -> Result<Restored> {
-    let format: u32 = snapshot.get("server_format")?;
+    let format: u32 = snapshot.value("server_format")?;
     if format > FORMAT {
         return Err(Error::misuse(format!("they have format {format}, and this Sirtaki reads up to {FORMAT}")));
     }
-    let Summary { server, servers, step, id, model, steps, record } = snapshot.get("server")?;
+    let Summary { server, servers, step, id, model, steps, record } = snapshot.value("server")?;
     if (server, servers) != place {
         let (ours, all) = place;
         return Err(Error::misuse(format!("they are of server {server} of {servers}, and this is {ours} of {all}")));

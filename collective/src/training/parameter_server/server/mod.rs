@@ -112,7 +112,7 @@ impl Server {
     }
 
     /// How many servers the job has.
-    pub fn count(&self) -> usize {
+    pub fn server_count(&self) -> usize {
         self.place.1
     }
 

@@ -1,4 +1,4 @@
-//! Entry points for the criterion benchmarks. They are no part of the API, and may change in any release.
+//! Entry points for the criterion benchmarks.
 
 use std::sync::Arc;
 

@@ -1,0 +1,11 @@
+//! What Sirtaki's own launcher, bindings and benchmarks need beyond the API. It may change in any release, so they
+//! depend on one exact version of this crate.
+
+#[cfg(feature = "bench-internals")]
+mod bench;
+
+#[cfg(feature = "bench-internals")]
+pub use self::bench::*;
+pub use crate::membership::elastic::{Event, Exit, Limits, Master, Status};
+pub use crate::training::parameter_server::observer::Observer;
+pub use crate::training::worker::Worker;
