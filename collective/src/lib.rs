@@ -39,6 +39,8 @@ mod config;
 mod conformance;
 mod coordinator;
 mod error;
+#[cfg(test)]
+mod fuzz;
 #[cfg_attr(not(feature = "cuda"), path = "gpu/absent.rs")]
 mod gpu;
 #[doc(hidden)]

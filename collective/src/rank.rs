@@ -10,7 +10,16 @@ pub(crate) const MAX_RANKS: usize = 1 << 16;
 
 /// A process's number in its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "u32")]
 pub(crate) struct Rank(pub u32);
+
+impl TryFrom<u32> for Rank {
+    type Error = &'static str;
+
+    fn try_from(index: u32) -> Result<Self, Self::Error> {
+        if (index as usize) < MAX_RANKS { Ok(Self(index)) } else { Err("not a rank") }
+    }
+}
 
 impl Rank {
     pub fn new(index: usize) -> Self {

@@ -36,6 +36,18 @@ pub(super) enum Message {
     Left(Vec<Goodbye>),
 }
 
+impl Message {
+    /// Whether a job of `size` ranks has all those that it names.
+    fn fits(&self, size: usize) -> bool {
+        match self {
+            Self::Heartbeat(stuck) => stuck.iter().flatten().all(|(_, ranks)| RankSet::all(size).covers(ranks)),
+            Self::Leaving(goodbyes) | Self::Left(goodbyes) => goodbyes.iter().all(|(rank, _)| rank.index() < size),
+            // An error of a subset names its rank in the whole job.
+            Self::History(_) | Self::Failed(_) => true,
+        }
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Action {
     Send(Rank, Message),
@@ -129,6 +141,7 @@ impl Health {
         let Some(neighbour) = self.neighbours.iter_mut().find(|neighbour| neighbour.rank == from) else { return };
         neighbour.heard = now;
         match message {
+            _ if !message.fits(self.roster.size()) => self.lose(from, "has named a rank that the job does not have"),
             Message::Heartbeat(stuck) => neighbour.stuck = stuck,
             Message::History(_) => {}
             Message::Failed(error) => self.fail(error),
@@ -366,5 +379,32 @@ mod tests {
         job.stuck = RankSet::all(7);
         job.run(Duration::from_secs(5));
         assert!(job.outcomes.iter().all(|it| it.clone().flatten().is_some_and(|it| it.kind() == ErrorKind::Stalled)));
+    }
+
+    #[test]
+    fn damaged_messages_never_bring_in_a_rank_that_the_job_lacks() {
+        let (roster, mut now) = (Arc::new(Roster::for_test([0, 0, 1, 1])), Instant::now());
+        let valid = [
+            Message::Heartbeat(Some(Stuck::from([("a barrier".to_owned(), RankSet::all(2))]))),
+            Message::Heartbeat(None),
+            Message::Leaving(vec![(Rank(3), 5)]),
+            Message::Left(vec![(Rank(1), 5)]),
+            Message::Failed(lost(&roster, Rank(1), "is gone")),
+        ];
+        for (index, messages) in crate::fuzz::messages(&valid, 9000).chunks(3).enumerate() {
+            let mut health = Health::new(roster.clone(), Rank::new(index % 4), TIMEOUT, now);
+            for message in messages {
+                (0..4).for_each(|from| health.receive(Rank(from), message.clone(), now));
+                now += Duration::from_secs(1);
+                health.tick(now, Some("a barrier"));
+            }
+            for action in health.actions {
+                match action {
+                    Action::Departed(goodbyes) => assert!(goodbyes.iter().all(|(rank, _)| rank.index() < 4)),
+                    Action::End(Some(error)) => _ = error.rank().map(Rank::new),
+                    _ => {}
+                }
+            }
+        }
     }
 }

@@ -42,6 +42,10 @@ impl Inquest {
         }
     }
 
+    fn hear_witness(&mut self, columns: BTreeMap<Rank, Column>, size: usize) {
+        columns.into_iter().filter(|(rank, _)| rank.index() < size).for_each(|(rank, column)| self.hear(rank, column));
+    }
+
     pub fn admit(&mut self, socket: Socket) {
         self.hearing.push(Framed::new(socket));
     }
@@ -79,7 +83,7 @@ impl Inquest {
         self.telling.take_if(|link| link.flush());
         for mut link in std::mem::take(&mut self.hearing) {
             match link.recv::<BTreeMap<Rank, Column>>() {
-                Ok(Some(columns)) => columns.into_iter().for_each(|(rank, column)| self.hear(rank, column)),
+                Ok(Some(columns)) => self.hear_witness(columns, state.roster.size()),
                 Ok(None) => self.hearing.push(link),
                 Err(_) => {}
             }
@@ -100,5 +104,25 @@ impl Inquest {
     pub fn wakers(&self) -> impl Iterator<Item = PollFd<'_>> {
         let links = self.telling.iter().chain(&self.hearing).filter(|_| self.deadline.is_some());
         self.dial.iter().map(readable).chain(links.map(Framed::waker))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::Roster;
+    use crate::membership::history::{Entry, History};
+
+    #[test]
+    fn damaged_histories_still_make_a_table() {
+        let (roster, history) = (Roster::for_test([0, 0, 1]), History::default());
+        history.push(Entry::Called("barrier", None));
+        let valid = BTreeMap::from([(Rank(1), history.column(true)), (Rank(2), history.column(false))]);
+        let tables = crate::fuzz::messages(&[valid], 2000).into_iter().filter_map(|columns| {
+            let mut inquest = Inquest::default();
+            inquest.hear_witness(columns, roster.size());
+            table(&roster, &inquest.columns)
+        });
+        assert!(tables.count() > 1000);
     }
 }

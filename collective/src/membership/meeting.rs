@@ -133,8 +133,9 @@ pub(super) fn next_generation() -> u64 {
 }
 
 impl Admission {
+    /// `welcome` must have been [checked](Welcome::check).
     pub(super) fn new(Welcome { id, generation, members }: Welcome, token: Token, listener: Socket) -> Self {
-        NEXT_GENERATION.fetch_max(generation + 1, Relaxed);
+        NEXT_GENERATION.fetch_max(generation.saturating_add(1), Relaxed);
         Self { listener: (members.len() > 1).then_some(listener), roster: Roster::new(id, generation, members), token }
     }
 
@@ -233,7 +234,7 @@ fn attempt(
         member: Member { address: listener.address()?, ..member.clone() },
     });
     let reply: Result<Welcome> = receive(&mut link, deadline + GRACE, interrupt)?;
-    Ok(reply.map(|welcome| Admission::new(welcome, token, listener)))
+    Ok(reply.and_then(|welcome| welcome.check(member.origin).map(|()| Admission::new(welcome, token, listener))))
 }
 
 /// Listens for the other ranks, given this one's end of its connection to the service.
@@ -263,7 +264,11 @@ fn dial(address: SocketAddr, pass: &Pass, deadline: Instant, interrupt: &mut Int
     Ok(dial.into_socket())
 }
 
-fn receive<T: DeserializeOwned>(link: &mut Framed, deadline: Instant, interrupt: &mut Interrupt) -> io::Result<T> {
+pub(super) fn receive<T: DeserializeOwned>(
+    link: &mut Framed,
+    deadline: Instant,
+    interrupt: &mut Interrupt,
+) -> io::Result<T> {
     loop {
         if let Some(message) = link.recv()? {
             return Ok(message);

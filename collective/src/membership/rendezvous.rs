@@ -22,6 +22,9 @@ use crate::transport::socket::Socket;
 /// How long a service that is told to stop goes on sending the replies that it owes.
 const FAREWELL: Duration = Duration::from_secs(10);
 
+/// A longer one could overflow an `Instant`.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(1 << 32);
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
     pub size: usize,
@@ -38,6 +41,17 @@ pub(super) struct Welcome {
     pub id: [u8; 32],
     pub generation: u64,
     pub members: Vec<Member>,
+}
+
+impl Welcome {
+    /// Checks that this is a job in which there is a rank `rank`.
+    pub fn check(&self, rank: Rank) -> Result<()> {
+        let size = self.members.len();
+        if !(rank.index() + 1..=MAX_RANKS).contains(&size) {
+            return Err(Error::startup(format!("{rank} was sent the roster of a job of {size} ranks")));
+        }
+        Ok(())
+    }
 }
 
 /// What rank 0 gives ranks that have no address and token from their launcher.
@@ -201,7 +215,13 @@ impl Service {
         self.silent.extend(admitted.into_iter().map(|(_, socket)| Framed::new(socket)));
         for mut link in std::mem::take(&mut self.silent) {
             match link.recv::<Hello>() {
-                Ok(Some(hello)) => self.waiting.push(Guest { link, deadline: Instant::now() + hello.patience, hello }),
+                Ok(Some(hello)) => {
+                    self.waiting.push(Guest {
+                        link,
+                        deadline: Instant::now() + hello.patience.min(LONGEST_WAIT),
+                        hello,
+                    });
+                }
                 Ok(None) => self.silent.push(link),
                 Err(_) => {}
             }
@@ -283,5 +303,43 @@ pub(super) fn fill_in_addresses<'a>(members: &mut [Member], links: impl Iterator
         member
             .address
             .set_ip(*here.get_or_insert_with(|| reached_at.next().unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST))));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+    use crate::membership::Roster;
+    use crate::membership::meeting::{Interrupt, dial_any, receive};
+
+    #[test]
+    fn every_hello_gets_an_answer_however_damaged() {
+        let service = Rendezvous::bind((Ipv4Addr::LOCALHOST, 0).into(), 1).unwrap();
+        let (address, pass) = (service.address.to_string(), Pass::for_rendezvous(&service.token));
+        let (settings, member) = (vec![("a".into(), "b".into())], Member::for_test(0, 0));
+        let valid = Hello { size: 1, generation: 0, settings, patience: Duration::from_secs(5), member };
+        let (deadline, never) = (Instant::now() + Duration::from_secs(60), &mut || false);
+        let interrupt = &mut Interrupt::new(never);
+        for hello in fuzz::messages(&[valid], 600) {
+            let mut link = Framed::new(dial_any(&address, &pass, deadline, interrupt).unwrap());
+            link.send(&hello);
+            let reply: Result<Welcome> = receive(&mut link, deadline, interrupt).unwrap();
+            assert_eq!(reply.is_ok(), hello.size == 1 && hello.member.origin == Rank(0));
+        }
+    }
+
+    #[test]
+    fn a_damaged_welcome_is_refused_or_has_a_place_for_the_rank() {
+        let members = vec![Member::for_test(0, 0), Member::for_test(1, 1)];
+        let valid = [Ok(Welcome { id: [0; 32], generation: 1, members }), Err(Error::startup("no"))];
+        let (usable, refused): (Vec<_>, Vec<_>) =
+            fuzz::messages(&valid, 4000).into_iter().flatten().partition(|it| it.check(Rank(1)).is_ok());
+        assert!(!usable.is_empty() && !refused.is_empty());
+        for Welcome { id, generation, members } in usable {
+            let roster = Roster::new(id, generation, members);
+            assert_eq!(roster.topology(Rank(1)).rank, 1);
+            assert!(!roster.describe(&RankSet::all(roster.size())).is_empty());
+        }
     }
 }

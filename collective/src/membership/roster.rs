@@ -59,6 +59,23 @@ impl Member {
         })
     }
 
+    /// Rank `rank`, on the host `worker-{host}`.
+    #[cfg(test)]
+    pub fn for_test(rank: usize, host: usize) -> Self {
+        Self {
+            origin: Rank::new(rank),
+            hostname: format!("worker-{host}"),
+            pid: 100 + rank as u32,
+            machine: 0,
+            network: 0,
+            host: host as u64,
+            processors: [0b11, 0],
+            slot: None,
+            address: ([127, 0, 0, 1], 0).into(),
+            mpi: None,
+        }
+    }
+
     /// `rank 5 (worker-2, pid 4121)`
     pub fn describe(&self) -> String {
         format!("{} ({}, pid {})", self.origin, self.hostname, self.pid)

@@ -90,13 +90,19 @@ fn pieces(mut text: &str, bytes: usize) -> Vec<&str> {
 }
 
 fn ping(link: &mut Framed, patience: &mut Patience) -> io::Result<(i64, i64)> {
-    link.send(&Message::Ping(clock()));
+    let sent = clock();
+    link.send(&Message::Ping(sent));
     loop {
         match link.recv()? {
-            Some(answer) => return Ok(answer),
+            Some(answer) => return checked(answer, sent),
             None => patience.wait(link.waker())?,
         }
     }
+}
+
+/// Keeps sums of times far from overflowing: no kernel has run for 36 years.
+fn checked(answer @ (echo, theirs): (i64, i64), sent: i64) -> io::Result<(i64, i64)> {
+    if echo == sent && (0..1 << 60).contains(&theirs) { Ok(answer) } else { Err(ErrorKind::InvalidData.into()) }
 }
 
 #[cfg(test)]
@@ -119,5 +125,14 @@ mod tests {
         assert_eq!(ask(1_000_000, 50_000, 50_000, 5_000_000), 5_000_000);
         assert_eq!(ask(2_000_000, 100_000, 100_000, 5_050_000), 5_000_000);
         assert_eq!((3..8).map(|at| ask(at * 1_000_000, 100_000, 100_000, 5_050_000)).last(), Some(5_050_000));
+    }
+
+    #[test]
+    fn a_damaged_answer_is_refused_or_gives_a_possible_offset() {
+        for answer in crate::fuzz::messages(&[(5, 20)], 1000).into_iter().map(|answer| checked(answer, 5)) {
+            let mut estimate = Estimate { offset: 0, round_trip: i64::MAX };
+            answer.into_iter().for_each(|(sent, theirs)| estimate.refine(sent, theirs, 9));
+            assert!((-7..1 << 60).contains(&estimate.offset));
+        }
     }
 }

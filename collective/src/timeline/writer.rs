@@ -62,12 +62,12 @@ pub(super) fn run(mut file: TraceFile, number: u32, mut source: Source, station:
             loop {
                 match link.recv() {
                     Ok(Some(Message::Ping(sent))) => link.send(&(sent, clock())),
-                    Ok(Some(Message::Events { rank, text, totals })) => {
+                    Ok(Some(Message::Events { rank, text, totals })) if rank.index() < station.size => {
                         file.append(text);
                         ranks.insert(rank, totals);
                     }
                     Ok(None) => return true,
-                    Err(_) => {
+                    Ok(Some(_)) | Err(_) => {
                         awaited = awaited.saturating_sub(1);
                         return false;
                     }

@@ -179,4 +179,23 @@ mod tests {
         inbox.fill(|into| (MAX_FRAME_BYTES as u32 + 1).to_le_bytes().as_slice().read_vectored(into)).unwrap();
         assert!(inbox.take::<String>().unwrap_err().to_string().contains("over the limit"));
     }
+
+    #[test]
+    fn a_damaged_stream_takes_no_more_memory_than_what_has_arrived() {
+        let (mut outbox, mut outcomes) = (Outbox::default(), [0; 2]);
+        (0..4).for_each(|len| outbox.push(&vec!["text"; len]));
+        for (index, stream) in crate::fuzz::bytes(&outbox.bytes).take(5000).enumerate() {
+            let mut inbox = Inbox::default();
+            let outcome = stream.chunks(1 + index % 9).try_for_each(|mut piece| {
+                inbox.fill(|into| piece.read_vectored(into))?;
+                while let Some(message) = inbox.take::<Vec<String>>()? {
+                    assert!(message.capacity() <= stream.len());
+                }
+                io::Result::Ok(())
+            });
+            assert!(inbox.bytes.len() <= 2 * stream.len() + READ_BYTES);
+            outcomes[usize::from(outcome.is_ok())] += 1;
+        }
+        assert!(outcomes.iter().all(|&count| count > 500), "{outcomes:?}");
+    }
 }

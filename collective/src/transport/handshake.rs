@@ -212,3 +212,48 @@ impl AsFd for Dial {
 fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+    use crate::transport::socket::local_address;
+
+    /// Has `peer` say `bytes` and no more, and advances until that has an outcome.
+    fn outcome(peer: &Socket, bytes: &[u8], mut advance: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
+        peer.send_whole(bytes).unwrap();
+        peer.close_sending();
+        // All of it is there already, so a read for each message and one for the end are enough.
+        (0..3).find_map(|_| advance().map(|is_done| is_done.then_some(())).transpose()).expect("it has ended")
+    }
+
+    fn listen() -> (Socket, SockAddr, Pass) {
+        let address = local_address(&crate::os::random().unwrap());
+        (Socket::listen(&address).unwrap(), address, Pass::for_rendezvous(&Token::new("token")))
+    }
+
+    #[test]
+    fn a_listener_admits_no_damaged_answer() {
+        let (listener, address, pass) = listen();
+        let [own, card] = [0, 7].map(|purpose| Card { nonce: [purpose as u8; 32], ..pass.card(purpose).unwrap() });
+        let valid = Answer { card, proof: pass.proof("caller", &own, &card).into() };
+        for bytes in [bytes_of(&valid).to_vec()].into_iter().chain(fuzz::bytes(bytes_of(&valid)).take(500)) {
+            let caller = Socket::connect(&address).unwrap();
+            let mut challenge = Challenge { card: own, ..Challenge::start(listener.accept().unwrap(), &pass).unwrap() };
+            let outcome = outcome(&caller, &bytes, || challenge.advance(&pass).map(|purpose| purpose.is_some()));
+            assert_eq!(outcome.is_ok(), bytes.starts_with(bytes_of(&valid)), "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn a_caller_trusts_no_damaged_challenge_or_proof() {
+        let (listener, address, pass) = listen();
+        let [theirs, card] = [0, 7].map(|purpose| Card { nonce: [purpose as u8; 32], ..pass.card(purpose).unwrap() });
+        let valid = [bytes_of(&theirs), pass.proof("listener", &theirs, &card).as_bytes()].concat();
+        for bytes in [valid.clone()].into_iter().chain(fuzz::bytes(&valid).take(500)) {
+            let mut dial = Dial { card, ..Dial::start(address.clone(), &pass, 7).unwrap() };
+            let outcome = outcome(&listener.accept().unwrap(), &bytes, || dial.exchange());
+            assert_eq!(outcome.is_ok(), bytes.starts_with(&valid), "{bytes:?}");
+        }
+    }
+}

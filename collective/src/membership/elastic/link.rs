@@ -219,6 +219,7 @@ impl Link {
 
             let answer = |desk: &mut Desk| desk.welcome.take().map(Some).or(desk.is_leaving().then_some(None));
             if let Some((welcome, rank)) = self.wait(interrupt, answer)? {
+                welcome.check(rank)?;
                 return Ok((Admission::new(welcome, self.token.clone(), listener), rank));
             }
         }
@@ -364,6 +365,32 @@ impl Drop for Link {
             self.finish();
         } else {
             std::mem::forget((self.connection.get_mut().take(), self.shared.clone()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rank::MAX_RANKS;
+
+    #[test]
+    fn ranks_in_damaged_messages_of_the_master_are_checked() {
+        let welcome = Arc::new(Welcome { id: [0; 32], generation: 1, members: vec![Member::for_test(0, 0)] });
+        let valid = [
+            Down::Welcome { welcome, rank: Rank(0), checkpoint: Some(3) },
+            Down::Broken(Error::startup("a cause").blaming(Rank(1))),
+            Down::Verdict(true),
+            Down::Farewell { is_last: true },
+        ];
+        let shared = Shared { desk: Mutex::default(), has_news: Condvar::new(), has_mail: Event::new().unwrap() };
+        for message in crate::fuzz::messages(&valid, 4000) {
+            shared.obey(message);
+            let mut desk = shared.desk.lock();
+            if let Some((welcome, rank)) = desk.welcome.take() {
+                assert_eq!(welcome.check(rank).is_ok(), rank.index() < welcome.members.len());
+            }
+            assert!(desk.broken.take().and_then(|error| error.rank()).is_none_or(|rank| rank < MAX_RANKS));
         }
     }
 }

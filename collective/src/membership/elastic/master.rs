@@ -14,7 +14,7 @@ use super::protocol::{Down, Introduction, Up};
 use super::quorum::Quorum;
 use crate::config::{Config, Token};
 use crate::error::{Context, Error, Result};
-use crate::membership::rendezvous::{fill_in_addresses, listen};
+use crate::membership::rendezvous::{LONGEST_WAIT, fill_in_addresses, listen};
 use crate::os::{self, readable};
 use crate::rank::MAX_RANKS;
 use crate::transport::frame::Framed;
@@ -65,8 +65,7 @@ impl Master {
         if !(1..=max.min(MAX_RANKS)).contains(&min) {
             return Err(Error::misuse(format!("a minimum of {min} workers is not from 1 to {}", max.min(MAX_RANKS))));
         }
-        // A longer time could overflow an `Instant`.
-        let limits = Limits { max: max.min(MAX_RANKS), timeout: timeout.min(Duration::from_secs(1 << 32)), ..limits };
+        let limits = Limits { max: max.min(MAX_RANKS), timeout: timeout.min(LONGEST_WAIT), ..limits };
         let (listener, token) = (listen(address)?, config.token.clone().map_or_else(Token::generate, Ok)?);
         let address = listener.address().or_could_not("find the master's address")?;
         let (shared, (orders, queue)) =

@@ -10,7 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::event::{Evaluation, Event, Progress};
 use super::model::Model;
 use super::optimizer::Optimizer;
-use crate::error::Result;
+use crate::error::{Error, Result};
+
+const MAX_BATCH_LEN: usize = 1 << 20;
+const MAX_METRICS: usize = 64;
+const MAX_METRIC_NAME_BYTES: usize = 256;
 
 /// One worker's connections to all servers. When any of them breaks, the worker starts a new session.
 pub(super) type Session = u64;
@@ -116,6 +120,26 @@ pub(super) enum Request {
     Finish,
 }
 
+impl Request {
+    /// Checks the limits that do not depend on the servers' model. Both ends do.
+    pub fn check(&self) -> Result<()> {
+        match self {
+            Self::Declare(model) => model.check(),
+            Self::NextTask { batch_len, .. } if !(1..=MAX_BATCH_LEN).contains(batch_len) => {
+                Err(Error::misuse(format!("a batch has from 1 to {MAX_BATCH_LEN} samples, not {batch_len}")))
+            }
+            Self::Report(metrics)
+                if metrics.len() > MAX_METRICS
+                    || metrics.iter().any(|(name, _)| name.len() > MAX_METRIC_NAME_BYTES) =>
+            {
+                let limits = format!("{MAX_METRICS} metrics, with names of up to {MAX_METRIC_NAME_BYTES} bytes");
+                Err(Error::misuse(format!("an evaluation has at most {limits}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// The weights that a pull waits for.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Wanted {
@@ -164,7 +188,7 @@ pub(super) enum Reply {
         evaluation: Option<Evaluation>,
     },
     Noted,
-    Failed(crate::Error),
+    Failed(Error),
 }
 
 /// From the leader to every server, itself included.
@@ -185,7 +209,7 @@ pub(super) enum Order {
     /// The job is over.
     End,
     /// The leader will not link with this server.
-    Refused(crate::Error),
+    Refused(Error),
 }
 
 /// From a follower to the leader.

@@ -124,6 +124,7 @@ impl<F: FnMut(Event)> Watch<F> {
             }
             match link.recv()? {
                 Some(News::Event(event)) => self.deliver(event),
+                Some(News::Beat(_)) if unanswered == 0 => return Err(io::ErrorKind::InvalidData.into()),
                 Some(News::Beat(progress)) => (*self.shared.progress.lock(), unanswered) = (progress, unanswered - 1),
                 None if self.cluster.beat() * unanswered > self.cluster.peer_timeout => {
                     return Err(io::ErrorKind::TimedOut.into());

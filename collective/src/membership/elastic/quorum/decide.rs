@@ -180,7 +180,9 @@ impl Quorum {
         chosen.retain(|(_, worker)| worker.is_doomed || room.checked_sub(1).inspect(|less| room = *less).is_some());
 
         let applications = || chosen.iter().filter_map(|(_, worker)| worker.application());
-        let unused = applications().map(|it| it.generation).chain(self.generation.as_ref().map(|last| last.number + 1));
+        let unused = applications()
+            .map(|it| it.generation)
+            .chain(self.generation.as_ref().map(|last| last.number.saturating_add(1)));
         let number = unused.max().unwrap_or(0);
         let members = (0..).zip(applications()).map(|(rank, it)| Member { origin: Rank(rank), ..it.member.clone() });
         let id = blake3::keyed_hash(&self.secret, &number.to_le_bytes()).into();

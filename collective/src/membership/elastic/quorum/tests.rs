@@ -449,3 +449,38 @@ fn a_job_of_4096_workers_forms_again_with_a_few_messages_for_each() {
     assert!(job.log()[96].starts_with(&format!("generation 1 has size 4000; by rank: {},", names[3000])));
     assert!(job.quorum.outgoing.len() <= 3 * 4096);
 }
+
+#[test]
+fn damaged_messages_never_give_a_worker_a_rank_outside_its_generation() {
+    let (member, settings) = (Member::for_test(0, 0), Vec::new());
+    let apply = |blames| {
+        Up::Apply(Application { member: member.clone(), settings: settings.clone(), generation: 1, blames }.into())
+    };
+    let valid = [
+        Up::Heartbeat(Progress { commits: Some(5), checkpoint: Some(1) }),
+        apply(None),
+        apply(None),
+        apply(Some(Rank(1))),
+        Up::Finished,
+        Up::Report { subject: "step".into(), text: "1".into() },
+        Up::Leaving { had_applied: true },
+        Up::Goodbye { is_training: true },
+    ];
+    let (mut job, mut welcomes) = (Job::new(Limits::new(1, 2)), 0);
+    for (index, message) in crate::fuzz::messages(&valid, 20_000).into_iter().enumerate() {
+        if index % 12 == 0 {
+            job.quorum = Quorum::new(Limits::new(1, 2), [0; 32], job.now);
+        }
+        let name = ["a", "b", "c"][index / 2 % 3];
+        _ = job.quorum.expect(name);
+        job.say(name, message);
+        job.log_after(GATHERING);
+        for (_, message) in job.quorum.outgoing.drain(..) {
+            if let Down::Welcome { welcome, rank, .. } = message {
+                welcomes += 1;
+                assert!(welcome.check(rank).is_ok() && welcome.members.len() <= 2);
+            }
+        }
+    }
+    assert!(welcomes > 1000, "{welcomes}");
+}

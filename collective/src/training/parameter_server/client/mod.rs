@@ -19,10 +19,7 @@ use crate::error::{Context, Error, Result};
 use crate::os;
 use crate::tensor::Buffer;
 
-const MAX_BATCH_LEN: usize = 1 << 20;
 const STALE_WARNING: u64 = 20;
-const MAX_METRICS: usize = 64;
-const MAX_METRIC_NAME_BYTES: usize = 256;
 
 /// A worker's connection to a job's parameter servers.
 ///
@@ -206,9 +203,8 @@ impl Client {
         weights: &mut [(impl AsRef<str>, impl Buffer)],
     ) -> Result<Option<Task>> {
         let mut weights = declared(&self.layout)?.weights(weights)?;
-        if !(1..=MAX_BATCH_LEN).contains(&batch_len) {
-            return Err(Error::misuse(format!("a batch has from 1 to {MAX_BATCH_LEN} samples, not {batch_len}")));
-        } else if self.owes.take() == Some(Debt::Report) {
+        Request::NextTask { batch_len, basis: self.version }.check()?;
+        if self.owes.take() == Some(Debt::Report) {
             return Err(Error::misuse("the last task was an evaluation, and nothing has been reported"));
         }
         loop {
@@ -235,10 +231,8 @@ impl Client {
     /// Completes a [`Task::Evaluate`] with the mean of each metric over its samples.
     pub fn report(&mut self, metrics: &[(impl AsRef<str>, f64)]) -> Result<()> {
         let metrics: Vec<_> = metrics.iter().map(|(name, mean)| (name.as_ref().to_owned(), *mean)).collect();
-        if metrics.len() > MAX_METRICS || metrics.iter().any(|(name, _)| name.len() > MAX_METRIC_NAME_BYTES) {
-            let limits = format!("{MAX_METRICS} metrics, with names of up to {MAX_METRIC_NAME_BYTES} bytes");
-            return Err(Error::misuse(format!("an evaluation has at most {limits}")));
-        } else if self.owes.take_if(|debt| *debt == Debt::Report).is_none() {
+        Request::Report(metrics.clone()).check()?;
+        if self.owes.take_if(|debt| *debt == Debt::Report).is_none() {
             return Err(Error::misuse("there is nothing to report on, since the last task was no evaluation"));
         }
         self.session.ask_leader(|| Request::Report(metrics.clone())).map(drop)

@@ -142,7 +142,7 @@ impl Tasks {
         let len = evaluation.taken.remove(&session)?.len();
         for (name, mean) in metrics {
             match evaluation.sums.iter_mut().find(|(known, ..)| *known == name) {
-                Some((_, sum, count)) => (*sum, *count) = (*sum + mean * len as f64, *count + len),
+                Some((_, sum, count)) => (*sum, *count) = (*sum + mean * len as f64, count.saturating_add(len)),
                 None => evaluation.sums.push((name, mean * len as f64, len)),
             }
         }

@@ -107,7 +107,9 @@ impl Keeper {
     }
 
     fn store(&self) -> Result<&Store> {
-        self.store.as_deref().ok_or_else(|| Error::misuse("no model has been declared"))
+        // A term may have begun without the model that this server had.
+        let store = self.store.as_deref().filter(|store| Some(store.id) == self.holdings.model);
+        store.ok_or_else(|| Error::misuse("no model has been declared"))
     }
 
     pub fn table(&self, index: usize) -> Result<&Table> {
@@ -116,9 +118,9 @@ impl Keeper {
 
     /// Memory for what follows a request, and how many ids and elements that is.
     pub fn make_room(&mut self, request: &Request) -> Result<(Payload, (usize, usize))> {
+        request.check()?;
         let (ids, values) = match request {
             Request::Declare(model) => {
-                model.check()?;
                 (0, model.share(self.place.0, self.place.1).iter().map(ExactSizeIterator::len).sum())
             }
             Request::Push(_, contents) => self.store()?.measure(contents)?,
@@ -131,7 +133,9 @@ impl Keeper {
         if payload.values.len() < values {
             payload.values = try_zeroed_vec(values + values / 8).map_err(no_memory)?;
         }
-        payload.ids.resize(ids, 0);
+        if payload.ids.len() < ids {
+            payload.ids = try_zeroed_vec(ids).map_err(no_memory)?;
+        }
         Ok((payload, (ids, values)))
     }
 
@@ -170,15 +174,20 @@ impl Keeper {
         if wanted.is_saved {
             // The leader has ordered that checkpoint, but a follower may not have heard yet.
             if self.place.0 > 0 {
-                self.obey(Order::Checkpoint);
+                self.checkpoint_once();
             }
             self.queue.push_back(Work::Settle);
         }
         self.answer(session, Ok(Outcome::Applied));
     }
 
-    pub fn obey(&mut self, order: Order) {
+    /// The error is that of an order which no leader gives.
+    pub fn obey(&mut self, order: Order) -> Result<()> {
+        let impossible = |what| Error::new(ErrorKind::Mismatch, format!("server 0 has ordered {what}"));
         match order {
+            Order::Begin(..) if self.term.is_some() => return Err(impossible("a term within a term")),
+            Order::Initialize(_) if self.holdings.model.is_some() => return Err(impossible("a second model")),
+            Order::Step(sessions) if sessions.is_empty() => return Err(impossible("a step without a push")),
             Order::Begin(version, model) => {
                 let has_jumped = model.is_some() && version.step != self.holdings.step;
                 self.term = Some(version.term);
@@ -190,7 +199,7 @@ impl Keeper {
             }
             Order::Initialize(session) => {
                 let Some(Held::Model(model, payload)) = self.held.remove(&session) else {
-                    unreachable!("the leader initializes only with what every server holds")
+                    return Err(impossible("a model that this server does not hold"));
                 };
                 (self.holdings.model, self.saved) = (Some(session), None);
                 self.queue.push_back(Work::Initialize(session, model, payload));
@@ -199,12 +208,12 @@ impl Keeper {
                 let (mut pushes, mut promised_bytes) = (Vec::new(), 0);
                 for (session, weight) in sessions {
                     let Some(Held::Push(push, bytes)) = self.held.remove(&session) else {
-                        unreachable!("the leader steps only with what every server holds")
+                        return Err(impossible("a step with a push that this server does not hold"));
                     };
                     pushes.push((push, weight));
                     promised_bytes += bytes;
                 }
-                self.holdings.step += 1;
+                self.holdings.step = self.holdings.step.saturating_add(1);
                 let number = self.holdings.step;
                 self.queue.push_back(Work::Step { pushes, promised_bytes, number });
                 std::mem::take(&mut self.early_pulls).into_iter().for_each(|(session, it)| self.pull(session, it));
@@ -214,8 +223,15 @@ impl Keeper {
                 self.answer(session, outcome);
             }
             Order::Forget(session) => self.forget(session),
-            Order::Checkpoint if self.saved != Some(self.holdings.step) => self.checkpoint(None),
-            Order::Checkpoint | Order::Beat | Order::End | Order::Refused(_) => {}
+            Order::Checkpoint => self.checkpoint_once(),
+            Order::Beat | Order::End | Order::Refused(_) => {}
+        }
+        Ok(())
+    }
+
+    fn checkpoint_once(&mut self) {
+        if self.saved != Some(self.holdings.step) {
+            self.checkpoint(None);
         }
     }
 

@@ -6,6 +6,8 @@ mod head;
 mod keeper;
 mod peer;
 mod service;
+#[cfg(test)]
+mod tests;
 mod uplink;
 
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -50,6 +52,13 @@ struct Control {
     outcome: OnceLock<Result<()>>,
 }
 
+impl Control {
+    fn new() -> Result<Arc<Self>> {
+        let (is_stopping, is_dropped, outcome) = Default::default();
+        Ok(Arc::new(Self { is_stopping, is_dropped, wake: os::Event::new()?, outcome }))
+    }
+}
+
 impl Server {
     /// Starts server `index` of those in [`Config::servers`], or else of the ps tasks in `TF_CONFIG`. Without an index
     /// it takes that of its ps task or of its pod in an Indexed Job.
@@ -71,12 +80,7 @@ impl Server {
         let listener = listen(&cluster.servers[index], config)?;
         let address = listener.address().or_could_not("find the server's address")?;
 
-        let control = Arc::new(Control {
-            is_stopping: false.into(),
-            is_dropped: false.into(),
-            wake: os::Event::new()?,
-            outcome: OnceLock::new(),
-        });
+        let control = Control::new()?;
         let mut keeper = Keeper::new(place, settings.table_bytes, disk, control.clone());
         let expected =
             tf_config.map(|it| Expected { trainers: it.trainers().len(), evaluators: it.addresses("evaluator").len() });

@@ -81,7 +81,7 @@ impl Service {
         self.greet(now);
         self.hear_servers(now)?;
         self.hear_workers(now);
-        self.lead(now);
+        self.lead(now)?;
 
         self.answer();
         self.keeper.work()?;
@@ -164,7 +164,7 @@ impl Service {
                 head.hear_followers(now);
                 if let Some(order) = head.begin_term(self.keeper.holdings())? {
                     head.broadcast(&order);
-                    self.keeper.obey(order);
+                    self.keeper.obey(order)?;
                 }
                 let lost = head.hear_watchers(|id| self.workers.values().any(|it| it.identity.id == id), now);
                 let sessions = self.workers.iter().filter(|(_, it)| lost.contains(&it.identity.id)).map(|(&it, _)| it);
@@ -176,7 +176,7 @@ impl Service {
                     match order {
                         Ok(Order::Refused(error)) => return Err(error),
                         Ok(Order::End) => self.is_over = true,
-                        Ok(order) => obey(order, &mut self.keeper, &mut self.workers),
+                        Ok(order) => obey(order, &mut self.keeper, &mut self.workers)?,
                         Err(_) => {
                             self.workers.retain(|_, connection| !connection.is_welcome);
                             self.keeper.suspend();
@@ -220,14 +220,14 @@ impl Service {
     }
 
     /// Has the leader decide, and passes on its decisions.
-    fn lead(&mut self, now: Instant) {
-        let Role::Leader(head) = &mut self.role else { return };
+    fn lead(&mut self, now: Instant) -> Result<()> {
+        let Role::Leader(head) = &mut self.role else { return Ok(()) };
         head.leader.advance(now);
         for output in head.leader.take_outputs() {
             match output {
                 Output::Order(order) => {
                     head.broadcast(&order);
-                    obey(order, &mut self.keeper, &mut self.workers);
+                    obey(order, &mut self.keeper, &mut self.workers)?;
                 }
                 Output::Checkpoint(record) => {
                     head.broadcast(&Order::Checkpoint);
@@ -254,6 +254,7 @@ impl Service {
             head.broadcast(&Order::End);
             self.is_over = true;
         }
+        Ok(())
     }
 
     fn answer(&mut self) {
@@ -270,11 +271,11 @@ impl Service {
     }
 }
 
-fn obey(order: Order, keeper: &mut Keeper, workers: &mut BTreeMap<Session, Connection>) {
+fn obey(order: Order, keeper: &mut Keeper, workers: &mut BTreeMap<Session, Connection>) -> Result<()> {
     if let Order::Forget(session) = &order {
         workers.remove(session);
     }
-    keeper.obey(order);
+    keeper.obey(order)
 }
 
 fn serve(
