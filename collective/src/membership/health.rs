@@ -18,6 +18,11 @@ use crate::rank::{Rank, RankSet};
 /// How long the root collects goodbyes, so that ranks that finish together leave in one view.
 pub(crate) const LINGER: Duration = Duration::from_millis(50);
 
+/// The time between the heartbeats of one who counts as lost after `timeout`.
+pub(crate) fn beat_interval(timeout: Duration) -> Duration {
+    (timeout / 4).min(Duration::from_secs(1))
+}
+
 /// A rank that leaves, with the number of in-order calls that it has finished.
 pub(super) type Goodbye = (Rank, u64);
 
@@ -104,7 +109,7 @@ impl Health {
     }
 
     fn interval(&self) -> Duration {
-        (self.timeout / 4).min(Duration::from_secs(1))
+        beat_interval(self.timeout)
     }
 
     /// When `tick` has something to do.

@@ -21,7 +21,7 @@ mod tree;
 
 pub(crate) use activity::Blocked;
 pub(crate) use channel::{Channel, Nudge};
-pub(crate) use health::LINGER;
+pub(crate) use health::{LINGER, beat_interval};
 pub(crate) use history::Entry;
 pub(crate) use job::{ChannelId, Job};
 pub(crate) use launch::is_loopback;

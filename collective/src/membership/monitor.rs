@@ -95,7 +95,6 @@ pub(super) struct Monitor {
     /// Before this, a stall is the one that has been shown already.
     next_stall: Instant,
     has_ended: bool,
-    has_warned: bool,
 }
 
 impl Monitor {
@@ -115,7 +114,6 @@ impl Monitor {
             inquest: Inquest::default(),
             next_stall: Instant::now(),
             has_ended: false,
-            has_warned: false,
         }
     }
 
@@ -175,10 +173,7 @@ impl Monitor {
                 }
             }
         }
-        if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
-            let me = self.state.roster.member(self.state.rank).describe();
-            os::warn(format_args!("{me} has too many open files to accept a connection; raise `ulimit -n`"));
-        }
+        self.gate.warn_if_starved(|| self.state.roster.member(self.state.rank).describe());
     }
 
     /// Runs the state machine on all that has arrived. One message at a time, since each may replace the links.

@@ -182,14 +182,8 @@ impl Roster {
     /// A job whose rank `r` is on the host `worker-{hosts[r]}`.
     #[cfg(test)]
     pub fn for_test(hosts: impl IntoIterator<Item = usize>) -> Self {
-        let template = Member::this_process(Rank(0), &Config::default()).unwrap();
-        let member = |(rank, host)| Member {
-            origin: Rank::new(rank),
-            hostname: format!("worker-{host}"),
-            pid: 100 + rank as u32,
-            host: host as u64,
-            ..template.clone()
-        };
+        let processors = Member::this_process(Rank(0), &Config::default()).unwrap().processors;
+        let member = |(rank, host)| Member { processors, ..Member::for_test(rank, host) };
         Self::new([0; 32], 0, hosts.into_iter().enumerate().map(member).collect())
     }
 }

@@ -1,6 +1,7 @@
 //! A listener that lets in only callers who complete the handshake, and that no stranger can hold up.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::time::Duration;
 
 use rustix::event::PollFd;
@@ -17,11 +18,12 @@ pub(crate) struct Gate {
     pass: Pass,
     unproven: VecDeque<Challenge>,
     is_starved: bool,
+    has_warned: bool,
 }
 
 impl Gate {
     pub fn new(listener: Socket, pass: Pass) -> Self {
-        Self { listener, pass, unproven: VecDeque::new(), is_starved: false }
+        Self { listener, pass, unproven: VecDeque::new(), is_starved: false, has_warned: false }
     }
 
     pub fn wakers(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -35,6 +37,13 @@ impl Gate {
     /// Whether a caller waits for whom this process has no descriptor. No waker tells when it has one again.
     pub fn is_starved(&self) -> bool {
         self.is_starved
+    }
+
+    /// Warns the first time that it [is starved](Self::is_starved). `owner` names its process.
+    pub fn warn_if_starved<T: Display>(&mut self, owner: impl FnOnce() -> T) {
+        if self.is_starved && !std::mem::replace(&mut self.has_warned, true) {
+            os::warn(format_args!("{} has too many open files to accept a connection; raise `ulimit -n`", owner()));
+        }
     }
 
     /// The callers who have proved themselves since the last call, each with its purpose.

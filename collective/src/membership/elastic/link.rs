@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::protocol::{Application, Down, Introduction, Progress, Up};
 use crate::config::{Config, Token};
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::membership::beat_interval;
 use crate::membership::job::{Job, State};
 use crate::membership::launch::is_loopback;
 use crate::membership::meeting::{self, Admission, Interrupt, SLICE};
@@ -267,7 +268,7 @@ fn shortened(text: &str) -> String {
 impl Shared {
     /// Returns why the connection has ended.
     fn serve(&self, link: &mut Framed, patience: Duration) -> io::Error {
-        let interval = (patience / 4).min(Duration::from_secs(1));
+        let interval = beat_interval(patience);
         let (mut heard, mut last_beat, mut closes_by) = (Instant::now(), Instant::now(), None);
         loop {
             self.has_mail.clear();

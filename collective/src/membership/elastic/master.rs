@@ -76,7 +76,6 @@ impl Master {
             strangers: Vec::new(),
             workers: BTreeMap::new(),
             closing: Vec::new(),
-            has_warned: false,
         };
         let for_service = shared.clone();
         let thread = os::spawn("sirtaki-master", move || service.run(&queue, &for_service, on_event))?;
@@ -160,7 +159,6 @@ struct Service {
     strangers: Vec<Connection>,
     workers: BTreeMap<String, Connection>,
     closing: Vec<Connection>,
-    has_warned: bool,
 }
 
 impl Service {
@@ -209,9 +207,7 @@ impl Service {
     fn admit(&mut self, now: Instant) {
         let stranger = |(_, socket)| Connection { link: Framed::new(socket), patience: COURTESY, heard: now };
         self.strangers.extend(self.gate.admit().into_iter().map(stranger));
-        if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
-            os::warn("the master has too many open files to accept a worker; raise `ulimit -n`");
-        }
+        self.gate.warn_if_starved(|| "the master");
         for mut stranger in std::mem::take(&mut self.strangers) {
             match stranger.link.recv() {
                 Ok(Some(Introduction { name, .. })) if self.workers.contains_key(&name) => {

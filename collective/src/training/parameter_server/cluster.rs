@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::message::{Caller, Hello};
 use crate::config::{Config, Vars};
 use crate::error::{Error, Result};
-use crate::membership::{Interrupt, TfConfig, dial_any};
+use crate::membership::{Interrupt, TfConfig, beat_interval, dial_any};
 use crate::transport::frame::Framed;
 use crate::transport::handshake::Pass;
 
@@ -46,7 +46,7 @@ impl Cluster {
 
     /// The time between heartbeats.
     pub fn beat(&self) -> Duration {
-        (self.peer_timeout / 4).min(Duration::from_secs(1))
+        beat_interval(self.peer_timeout)
     }
 
     /// One attempt. The name is looked up each time, since a restarted server may have a new address.

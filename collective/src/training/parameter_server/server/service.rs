@@ -39,13 +39,12 @@ pub(super) struct Service {
     /// When a worker was last connected.
     last_served: Instant,
     last_turn: Instant,
-    has_warned: bool,
     is_over: bool,
 }
 
 impl Service {
     pub fn new(gate: Gate, cluster: Cluster, keeper: Keeper, role: Role, control: Arc<Control>) -> Self {
-        let (newcomers, workers, has_warned, is_over) = Default::default();
+        let (newcomers, workers, is_over) = Default::default();
         Self {
             gate,
             cluster,
@@ -56,7 +55,6 @@ impl Service {
             workers,
             last_served: Instant::now(),
             last_turn: Instant::now(),
-            has_warned,
             is_over,
         }
     }
@@ -125,9 +123,7 @@ impl Service {
                 self.newcomers.push(Peer::new(Framed::new(socket), now));
             }
         }
-        if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
-            os::warn("this server has too many open files to accept a connection; raise `ulimit -n`");
-        }
+        self.gate.warn_if_starved(|| "this server");
     }
 
     fn greet(&mut self, now: Instant) {
