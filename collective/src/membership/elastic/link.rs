@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::protocol::{Application, Down, Introduction, Progress, Up};
 use crate::config::{Config, Token};
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::membership::beat_interval;
 use crate::membership::job::{Job, State};
 use crate::membership::launch::is_loopback;
 use crate::membership::meeting::{self, Admission, Interrupt, SLICE};
@@ -161,10 +162,6 @@ impl Link {
         self.desk().is_dismissed = true;
     }
 
-    pub fn is_leaving(&self) -> bool {
-        self.desk().is_leaving()
-    }
-
     pub fn is_last(&self) -> bool {
         self.desk().is_last == Some(true)
     }
@@ -210,7 +207,7 @@ impl Link {
     }
 
     fn apply(&self, own_end: std::net::IpAddr, interrupt: &mut Interrupt) -> Result<(Admission, Rank)> {
-        let had_applied = !self.is_leaving();
+        let had_applied = !self.desk().is_leaving();
         if had_applied {
             let listener = meeting::listen_beside(own_end, !is_loopback(&self.address), &self.config)?;
             let address = listener.address().or_could_not("find the listener's address")?;
@@ -223,6 +220,7 @@ impl Link {
 
             let answer = |desk: &mut Desk| desk.welcome.take().map(Some).or(desk.is_leaving().then_some(None));
             if let Some((welcome, rank)) = self.wait(interrupt, answer)? {
+                welcome.check(rank)?;
                 return Ok((Admission::new(welcome, self.token.clone(), listener), rank));
             }
         }
@@ -241,7 +239,7 @@ impl Link {
             self.shared.has_news.wait_for(&mut desk, SLICE);
             drop(desk);
             if interrupt.is_raised() {
-                return Err(Error::startup(format!("worker {} gave up waiting for the others", self.name)));
+                return Err(Error::interrupted(format!("worker {} gave up waiting for the others", self.name)));
             }
         }
     }
@@ -270,7 +268,7 @@ fn shortened(text: &str) -> String {
 impl Shared {
     /// Returns why the connection has ended.
     fn serve(&self, link: &mut Framed, patience: Duration) -> io::Error {
-        let interval = (patience / 4).min(Duration::from_secs(1));
+        let interval = beat_interval(patience);
         let (mut heard, mut last_beat, mut closes_by) = (Instant::now(), Instant::now(), None);
         loop {
             self.has_mail.clear();
@@ -368,6 +366,32 @@ impl Drop for Link {
             self.finish();
         } else {
             std::mem::forget((self.connection.get_mut().take(), self.shared.clone()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rank::MAX_RANKS;
+
+    #[test]
+    fn ranks_in_damaged_messages_of_the_master_are_checked() {
+        let welcome = Arc::new(Welcome { id: [0; 32], generation: 1, members: vec![Member::for_test(0, 0)] });
+        let valid = [
+            Down::Welcome { welcome, rank: Rank(0), checkpoint: Some(3) },
+            Down::Broken(Error::startup("a cause").blaming(Rank(1))),
+            Down::Verdict(true),
+            Down::Farewell { is_last: true },
+        ];
+        let shared = Shared { desk: Mutex::default(), has_news: Condvar::new(), has_mail: Event::new().unwrap() };
+        for message in crate::fuzz::messages(&valid, 4000) {
+            shared.obey(message);
+            let mut desk = shared.desk.lock();
+            if let Some((welcome, rank)) = desk.welcome.take() {
+                assert_eq!(welcome.check(rank).is_ok(), rank.index() < welcome.members.len());
+            }
+            assert!(desk.broken.take().and_then(|error| error.rank()).is_none_or(|rank| rank < MAX_RANKS));
         }
     }
 }

@@ -14,7 +14,7 @@ use super::protocol::{Down, Introduction, Up};
 use super::quorum::Quorum;
 use crate::config::{Config, Token};
 use crate::error::{Context, Error, Result};
-use crate::membership::rendezvous::{fill_in_addresses, listen};
+use crate::membership::rendezvous::{LONGEST_WAIT, fill_in_addresses, listen};
 use crate::os::{self, readable};
 use crate::rank::MAX_RANKS;
 use crate::transport::frame::Framed;
@@ -65,8 +65,7 @@ impl Master {
         if !(1..=max.min(MAX_RANKS)).contains(&min) {
             return Err(Error::misuse(format!("a minimum of {min} workers is not from 1 to {}", max.min(MAX_RANKS))));
         }
-        // A longer time could overflow an `Instant`.
-        let limits = Limits { max: max.min(MAX_RANKS), timeout: timeout.min(Duration::from_secs(1 << 32)), ..limits };
+        let limits = Limits { max: max.min(MAX_RANKS), timeout: timeout.min(LONGEST_WAIT), ..limits };
         let (listener, token) = (listen(address)?, config.token.clone().map_or_else(Token::generate, Ok)?);
         let address = listener.address().or_could_not("find the master's address")?;
         let (shared, (orders, queue)) =
@@ -77,7 +76,6 @@ impl Master {
             strangers: Vec::new(),
             workers: BTreeMap::new(),
             closing: Vec::new(),
-            has_warned: false,
         };
         let for_service = shared.clone();
         let thread = os::spawn("sirtaki-master", move || service.run(&queue, &for_service, on_event))?;
@@ -161,7 +159,6 @@ struct Service {
     strangers: Vec<Connection>,
     workers: BTreeMap<String, Connection>,
     closing: Vec<Connection>,
-    has_warned: bool,
 }
 
 impl Service {
@@ -210,9 +207,7 @@ impl Service {
     fn admit(&mut self, now: Instant) {
         let stranger = |(_, socket)| Connection { link: Framed::new(socket), patience: COURTESY, heard: now };
         self.strangers.extend(self.gate.admit().into_iter().map(stranger));
-        if self.gate.is_starved() && !std::mem::replace(&mut self.has_warned, true) {
-            os::warn("the master has too many open files to accept a worker; raise `ulimit -n`");
-        }
+        self.gate.warn_if_starved(|| "the master");
         for mut stranger in std::mem::take(&mut self.strangers) {
             match stranger.link.recv() {
                 Ok(Some(Introduction { name, .. })) if self.workers.contains_key(&name) => {
