@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Callable, TypeVar
 
 import sirtaki
-from horovod.runner.flags import parser
-from horovod.runner.translation import flags_for
+from horovod.runner._flags import parser
+from horovod.runner._translation import flags_for
 
-T = TypeVar("T")
+__all__ = ["run"]
+
+_T = TypeVar("_T")
 
 
 def run(
-    func: Callable[..., T],
+    func: Callable[..., _T],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     num_proc: int = 1,
@@ -40,7 +42,7 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
-) -> list[T]:
+) -> list[_T]:
     """Calls `func` on every rank and returns the results by rank. The other arguments are horovodrun's flags."""
     given = dict(locals())
     options = parser().parse_args([])

@@ -10,11 +10,13 @@ import sys
 import horovod
 import sirtaki
 import sirtaki.__main__
-from horovod.runner import flags, translation
+from horovod.runner import _flags, _translation
+
+__all__ = ["main", "run_commandline"]
 
 
 def main() -> None:
-    parser = flags.parser()
+    parser = _flags.parser()
     options = parser.parse_args()
     if options.version:
         return print(horovod.__version__)
@@ -23,10 +25,10 @@ def main() -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     try:
         if options.config_file:
-            flags.apply_config_file(options)
+            _flags.apply_config_file(options)
         if not command:
             raise ValueError("there is no command to run")
-        own = translation.flags_for(options)
+        own = _translation.flags_for(options)
         # Only here may mpirun tag its output, which would break up the results of `horovod.run`.
         arguments = ["run", *own, *(["--like-horovod"] if "--mpi" in own else []), "--", *command]
     except ValueError as error:

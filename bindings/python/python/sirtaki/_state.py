@@ -32,7 +32,7 @@ class Job:
 
 
 class Restartable(Protocol):
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Forgets the step that was under way, and becomes what it would be in a newcomer."""
 
 

@@ -86,7 +86,7 @@ class _Training:
 
     def _go_back(self) -> None:
         for it in list(_state.restartable):
-            it.restart()
+            it._restart()
         self.state.restore()
         self.state.on_reset()
 

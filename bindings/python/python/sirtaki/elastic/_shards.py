@@ -20,17 +20,17 @@ class Batch:
 
 
 class Shards:
-    """Deals out `length` samples in shards, so that each counts exactly once in every epoch however the workers change.
+    """Deals out `samples` samples in shards, so that each counts exactly once in an epoch however the workers change.
 
     Put it in a state, so that a step that is rolled back gives its samples back. With a `seed`, each epoch has a new
     order; `by_shard` then keeps a shard's samples together, as in one file.
     """
 
-    def __init__(self, length: int, shard_length: int, *, seed: int | None = None, by_shard: bool = False) -> None:
-        if length < 1 or shard_length < 1:
-            raise ValueError(f"{length} samples cannot be cut into shards of {shard_length}")
-        self._ledger = _native.Shards(length, shard_length, None if seed is None else seed % 2**64, by_shard)
-        self._length = length
+    def __init__(self, samples: int, shard_size: int, *, seed: int | None = None, by_shard: bool = False) -> None:
+        if samples < 1 or shard_size < 1:
+            raise ValueError(f"{samples} samples cannot be cut into shards of {shard_size}")
+        self._ledger = _native.Shards(samples, shard_size, None if seed is None else seed % 2**64, by_shard)
+        self._samples = samples
 
     @property
     def epoch(self) -> int:
@@ -42,14 +42,14 @@ class Shards:
         """How many samples of this epoch are not done."""
         return self._ledger.remaining()
 
-    def next_batch(self, batch_length: int) -> Batch | None:
-        """Counts the next `batch_length` samples as done and gives this rank's part, or None at the end of the epoch.
+    def next_batch(self, batch_size: int) -> Batch | None:
+        """Counts the next `batch_size` samples as done and gives this rank's part, or None at the end of the epoch.
 
         All ranks must call it alike. It sends nothing, and only an epoch's last batch is short.
         """
-        if batch_length < 1:
-            raise ValueError(f"a batch must have at least 1 sample, not {batch_length}")
-        batch = self._ledger.next_batch(batch_length, _basics.rank(), _basics.size())
+        if batch_size < 1:
+            raise ValueError(f"a batch must have at least 1 sample, not {batch_size}")
+        batch = self._ledger.next_batch(batch_size, _basics.rank(), _basics.size())
         return None if batch is None else Batch(*batch)
 
     def next_epoch(self) -> None:
@@ -68,4 +68,4 @@ class Shards:
     __setstate__ = load_state_dict
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._length, 1), self.state_dict()
+        return type(self), (self._samples, 1), self.state_dict()

@@ -3,8 +3,8 @@
 from sirtaki import _basics
 from sirtaki._basics import *
 from sirtaki.keras import callbacks, elastic
-from sirtaki.keras.functions import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
-from sirtaki.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from sirtaki.keras._functions import allgather, allreduce, broadcast, broadcast_global_variables, reducescatter
+from sirtaki.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 from sirtaki.tensorflow import Compression, SyncBatchNormalization
 
 __all__ = [

@@ -11,7 +11,7 @@ import numpy as np
 
 from sirtaki import _basics, _state
 from sirtaki._sets import ProcessSet, global_process_set
-from sirtaki.keras.functions import broadcast_global_variables
+from sirtaki.keras._functions import broadcast_global_variables
 from sirtaki.tensorflow.mpi_ops import grouped_allreduce
 
 __all__ = [
@@ -41,7 +41,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self.broadcast_done = False
         _state.restartable.add(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Broadcasts again in a new generation of an elastic job, as a newcomer will."""
         self.broadcast_done = False
 

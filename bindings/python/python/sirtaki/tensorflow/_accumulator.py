@@ -22,7 +22,7 @@ class Accumulator:
         self._sums: dict[int, tf.Variable] = {}
         _state.restartable.add(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         for variable in [] if self._count is None else [self._count, *self._sums.values()]:
             variable.assign(tf.zeros_like(variable))
 

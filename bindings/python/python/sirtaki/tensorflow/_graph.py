@@ -27,6 +27,11 @@ def unconverted(function: _Function) -> _Function:
     return cast("_Function", tf.autograph.experimental.do_not_convert(function))
 
 
+def refuse_session(session: object) -> None:
+    if session is not None:
+        raise ValueError("session must be None, since Sirtaki does not run in the sessions of TensorFlow 1")
+
+
 @functools.cache
 def _turn_variable() -> tf.Tensor:
     # Made late, since a program cannot choose its devices afterwards. Only a first trace may make a `tf.Variable`.

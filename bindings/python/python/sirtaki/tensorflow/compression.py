@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor"]
+
 
 class Compressor:
     """Leaves tensors as they are. Any class with these two methods is a compression."""
@@ -48,4 +50,4 @@ class Compression:
 
 
 # The library does these itself while it moves the data, with no copy. The values are its numbers for them.
-BUILT_IN: dict[Any, int] = {Compression.none: 0, Compression.fp16: 1, Compression.bf16: 2}
+_BUILT_IN: dict[Any, int] = {Compression.none: 0, Compression.fp16: 1, Compression.bf16: 2}

@@ -13,10 +13,10 @@ from sirtaki.elastic import *
 from sirtaki.elastic import ObjectState, _outline
 from sirtaki.elastic._handlers import StateHandler
 from sirtaki.tensorflow import _submit
+from sirtaki.tensorflow._graph import refuse_session
+from sirtaki.tensorflow._optimizer import shared_variables
 from sirtaki.tensorflow._reducer import identity
-from sirtaki.tensorflow.functions import refuse_session
 from sirtaki.tensorflow.mpi_ops import broadcast_
-from sirtaki.tensorflow.optimizer import shared_variables
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState"]
 __all__ += elastic.__all__

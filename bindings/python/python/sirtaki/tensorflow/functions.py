@@ -7,8 +7,10 @@ from typing import Any, Callable
 
 from sirtaki import _objects
 from sirtaki._sets import ProcessSet, global_process_set
-from sirtaki.tensorflow._graph import unconverted
+from sirtaki.tensorflow._graph import refuse_session, unconverted
 from sirtaki.tensorflow.mpi_ops import broadcast_
+
+__all__ = ["allgather_object", "broadcast_object", "broadcast_object_fn", "broadcast_variables"]
 
 
 @unconverted
@@ -17,11 +19,6 @@ def broadcast_variables(
 ) -> None:
     """Gives `variables` the values that they have on `root_rank`. `inplace` has no effect."""
     broadcast_(variables, root_rank, process_set=process_set)
-
-
-def refuse_session(session: object) -> None:
-    if session is not None:
-        raise ValueError("session must be None, since Sirtaki does not run in the sessions of TensorFlow 1")
 
 
 @unconverted

@@ -55,7 +55,7 @@ from sirtaki._operations import choose_op
 from sirtaki.tensorflow import _autograd
 from sirtaki.tensorflow._graph import current, times, unconverted, when_run
 from sirtaki.tensorflow._submit import Tensors, dense
-from sirtaki.tensorflow.compression import BUILT_IN, Compression
+from sirtaki.tensorflow.compression import _BUILT_IN, Compression
 
 __all__ = [
     "Adasum", "Average", "CollectiveError", "HorovodInternalError", "Max", "Min", "MismatchError", "PeerLostError",
@@ -72,8 +72,8 @@ __all__ = [
 def _compressed(compression: Any, values: Iterable[Any], run: Callable[[Tensors, int], Tensors]) -> Tensors:
     """`run` takes the tensors and the number of a built-in compression."""
     tensors = [dense(value) for value in values]
-    if compression in BUILT_IN:
-        return run(tensors, BUILT_IN[compression])
+    if compression in _BUILT_IN:
+        return run(tensors, _BUILT_IN[compression])
     pairs = [compression.compress(tensor) for tensor in tensors]
     return [compression.decompress(it, ctx) for it, (_, ctx) in zip(run([tensor for tensor, _ in pairs], 0), pairs)]
 

@@ -13,6 +13,8 @@ from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.tensorflow._graph import unconverted
 from sirtaki.tensorflow.mpi_ops import allreduce
 
+__all__ = ["SyncBatchNormalization"]
+
 
 class SyncBatchNormalization(keras.layers.BatchNormalization):
     """`keras.layers.BatchNormalization` on the ranks' batches together, which may differ in size or be empty.

@@ -20,7 +20,7 @@ from sirtaki._operations import Max, start, synchronize
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.torch import _submit
 from sirtaki.torch._submit import Options
-from sirtaki.torch.compression import BUILT_IN
+from sirtaki.torch.compression import _BUILT_IN
 from sirtaki.torch.mpi_ops import sparse_allreduce_async
 
 # How a rank has a gradient. A sparse one adds its number of sparse dimensions.
@@ -89,8 +89,8 @@ class Reducer:
     def __init__(
         self, options: Options, compression: Any, passes: int, is_dense: bool, process_set: ProcessSet
     ) -> None:
-        self.compression = None if compression in BUILT_IN else compression
-        self.options = (*options[:3], BUILT_IN.get(compression, 0))
+        self.compression = None if compression in _BUILT_IN else compression
+        self.options = (*options[:3], _BUILT_IN.get(compression, 0))
         self.passes, self.sparse_as_dense, self.process_set = passes, is_dense, process_set
         self.slots: dict[Tensor, _Slot] = {}
         self.names: dict[Tensor, str] = {}
@@ -104,7 +104,7 @@ class Reducer:
         self.is_outside = process_set.included() is False
         _state.restartable.add(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Forgets the step that was under way, and its gradients, which may be half reduced."""
         for unit in self.units:
             unit.waits, unit.sent, unit.ready = [], [], 0

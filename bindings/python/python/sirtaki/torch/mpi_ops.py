@@ -16,7 +16,7 @@ from sirtaki._basics import *
 from sirtaki._operations import Average, Sum, choose_op, poll, synchronize
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.torch import _autograd, _submit
-from sirtaki.torch.compression import BUILT_IN, Compression
+from sirtaki.torch.compression import _BUILT_IN, Compression
 
 __all__ = [
     "allgather", "allgather_async", "allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "alltoall",
@@ -29,8 +29,8 @@ __all__ = [
 
 def _compressed(compression: Any, given: _submit.Tensors, run: Callable[[_submit.Tensors, int], Any]) -> Any:
     """`run` takes the tensors and the number of a built-in compression."""
-    if compression in BUILT_IN:
-        return run(given, BUILT_IN[compression])
+    if compression in _BUILT_IN:
+        return run(given, _BUILT_IN[compression])
     if isinstance(given, Tensor):
         tensor, ctx = compression.compress(given)
         return compression.decompress(run(tensor, 0), ctx)

@@ -19,6 +19,8 @@ from sirtaki.torch._reducer import Reducer
 from sirtaki.torch.compression import Compression
 from sirtaki.torch.mpi_ops import grouped_allreduce
 
+__all__ = ["DistributedOptimizer"]
+
 
 class _Distributed(Optimizer):
     """Goes before the optimizer's own class. With no reducer, this rank trains alone."""

@@ -14,6 +14,8 @@ from sirtaki._operations import Sum
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.torch.mpi_ops import allgather, allreduce_
 
+__all__ = ["SyncBatchNorm"]
+
 
 class SyncBatchNorm(_BatchNorm):
     """`torch.nn.BatchNorm1d`, `2d` or `3d` on the ranks' batches together, which may differ in size or be empty."""

@@ -13,15 +13,15 @@ from sirtaki._sets import global_process_set
 from sirtaki.elastic import ObjectState, _outline
 from sirtaki.elastic._handlers import StateDictHandler, StateHandler
 from sirtaki.torch import _submit
+from sirtaki.torch._nested import broadcast_nested
 from sirtaki.torch.elastic.sampler import ElasticSampler
-from sirtaki.torch.functions import broadcast_nested
 
 __all__ = [
     "ModelStateHandler", "OptimizerStateHandler", "SamplerStateHandler", "StateHandler", "TorchState",
     "get_handler_registry", "set_handler_registry",
 ]  # fmt: skip
 
-Registry = list[tuple[type, Callable[[Any], StateHandler]]]
+_Registry = list[tuple[type, Callable[[Any], StateHandler]]]
 
 
 class ModelStateHandler(StateDictHandler):
@@ -60,14 +60,14 @@ def _sync(value: Any, tensors: list[Tensor]) -> None:
         value.load_state_dict(state)
 
 
-_registry: Registry = [
+_registry: _Registry = [
     (torch.nn.Module, ModelStateHandler),
     (torch.optim.Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
 ]
 
 
-def get_handler_registry() -> Registry:
+def get_handler_registry() -> _Registry:
     """Pairs of a class and the handler for its instances. A `TorchState` takes the first that fits each value."""
     return _registry
 

@@ -8,7 +8,7 @@ import re
 import sys
 
 import sirtaki
-from horovod.runner.flags import SETTINGS
+from horovod.runner._flags import SETTINGS
 
 # Horovod passes on all variables but those that describe this host, its session, or a place in a job.
 _STAYS = re.compile(

@@ -12,8 +12,8 @@ from sirtaki import _basics
 from sirtaki._operations import Average
 from sirtaki._sets import ProcessSet, global_process_set
 from sirtaki.tensorflow import mpi_ops
+from sirtaki.tensorflow._optimizer import shared_variables
 from sirtaki.tensorflow.compression import Compression
-from sirtaki.tensorflow.optimizer import shared_variables
 
 
 def allreduce(

@@ -11,7 +11,7 @@ from keras.optimizers import Optimizer
 
 from sirtaki._operations import Average
 from sirtaki._sets import ProcessSet, global_process_set
-from sirtaki.tensorflow import optimizer as _optimizer
+from sirtaki.tensorflow import _optimizer
 from sirtaki.tensorflow.compression import Compression
 
 
