@@ -18,15 +18,32 @@ use crate::run::mpirun::Flavor;
 
 const MIN_NCCL_VERSION: c_int = 21_800;
 
-/// What `submit`, `status`, `logs`, `delete` and `hostfile` do, as verb, API group, resource and subresource.
-const RIGHTS: [[&str; 4]; 7] = [
-    ["create", "batch", "jobs", ""],
-    ["delete", "batch", "jobs", ""],
-    ["create", "", "services", ""],
-    ["create", "", "secrets", ""],
-    ["list", "", "pods", ""],
-    ["watch", "", "pods", ""],
-    ["get", "", "pods", "log"],
+/// Verb, API group and resource, as in a Role.
+type Right = [&'static str; 3];
+
+/// What `submit`, `status`, `logs`, `delete` and `hostfile` do.
+const RIGHTS: &[Right] = &[
+    ["create", "batch", "jobs"],
+    ["delete", "batch", "jobs"],
+    ["get", "batch", "jobs"],
+    ["list", "batch", "jobs"],
+    ["create", "", "services"],
+    ["create", "", "secrets"],
+    ["get", "", "pods"],
+    ["list", "", "pods"],
+    ["watch", "", "pods"],
+    ["get", "", "pods/log"],
+];
+
+/// What a job with a master needs besides. It gets a role of its own, and one can grant only rights that one has.
+const MASTER_RIGHTS: &[Right] = &[
+    ["create", "", "serviceaccounts"],
+    ["create", "rbac.authorization.k8s.io", "roles"],
+    ["create", "rbac.authorization.k8s.io", "rolebindings"],
+    ["patch", "batch", "jobs"],
+    ["create", "", "pods"],
+    ["delete", "", "pods"],
+    ["get", "", "services"],
 ];
 
 #[derive(clap::Args)]
@@ -66,7 +83,9 @@ impl Options {
             Err(error) => return show("cluster", Err(error)).map(drop),
         };
         show("cluster", Ok(summary))?;
-        show("rights", rights(&cluster).await)?;
+        show("rights", may(&cluster, RIGHTS).await.map(|()| "you may submit, watch and delete jobs".into()))?;
+        let masters = may(&cluster, MASTER_RIGHTS).await.context("only elastic jobs and parameter servers need that");
+        show("masters", masters.map(|()| "you may give a job a master, and scale it".into()))?;
         show("GPU nodes", gpu_nodes(&cluster).await)?;
         let absent = "only --kind mpijob needs it; install Kubeflow's mpi-operator";
         let version =
@@ -159,16 +178,17 @@ fn nccl_version(path: &str) -> Result<c_int> {
     Ok(version)
 }
 
-async fn rights(cluster: &Cluster) -> Result<String> {
+async fn may(cluster: &Cluster, rights: &[Right]) -> Result<()> {
     let (api, mut lacking) = (Api::<SelfSubjectAccessReview>::all(cluster.client.clone()), Vec::new());
-    for [verb, group, resource, part] in RIGHTS {
+    for [verb, group, path] in rights {
+        let (resource, part) = path.split_once('/').unwrap_or((path, ""));
         let right = json!({
             "namespace": cluster.namespace(), "verb": verb, "group": group, "resource": resource, "subresource": part,
         });
         let question = serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": right}}))?;
         let answer = cluster.ask("check a right", api.create(&Default::default(), &question)).await?;
         if !answer.status.is_some_and(|status| status.allowed) {
-            lacking.push(format!("{verb} {resource}/{part}").trim_end_matches('/').to_owned());
+            lacking.push(format!("{verb} {path}"));
         }
     }
     ensure!(
@@ -176,7 +196,7 @@ async fn rights(cluster: &Cluster) -> Result<String> {
         "you may not {}; ask for the role sirtaki-submitter of k8s/rbac.yaml",
         lacking.join(", ")
     );
-    Ok("you may submit, watch and delete jobs".into())
+    Ok(())
 }
 
 async fn gpu_nodes(cluster: &Cluster) -> Result<String> {
@@ -188,4 +208,29 @@ async fn gpu_nodes(cluster: &Cluster) -> Result<String> {
     let counts: Vec<_> = nodes.iter().filter_map(gpus).filter(|&gpus| gpus > 0.0).collect();
     ensure!(!counts.is_empty(), "no node offers nvidia.com/gpu; for --gpus, add GPU nodes and NVIDIA's device plugin");
     Ok(format!("{}, with {} GPUs in all", counts.len(), counts.iter().sum::<f64>()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use k8s_openapi::api::rbac::v1::Role;
+
+    use super::*;
+
+    #[test]
+    fn the_rights_that_are_checked_are_those_of_the_submitters_role() {
+        let roles: Vec<Role> = serde_saphyr::from_multiple(include_str!("../../../k8s/rbac.yaml")).unwrap();
+        let role = roles.into_iter().find(|role| role.metadata.name.as_deref() == Some("sirtaki-submitter")).unwrap();
+        let mut granted = BTreeSet::new();
+        for rule in role.rules.unwrap() {
+            let group = rule.api_groups.unwrap().concat();
+            // Most clusters and most jobs do without these.
+            let is_needed = |it: &&String| group != "kubeflow.org" && *it != "events" && !it.ends_with("/finalizers");
+            for resource in rule.resources.unwrap().iter().filter(is_needed) {
+                granted.extend(rule.verbs.iter().map(|verb| [verb, &group, resource].map(String::clone)));
+            }
+        }
+        assert_eq!(granted, RIGHTS.iter().chain(MASTER_RIGHTS).map(|right| right.map(String::from)).collect());
+    }
 }

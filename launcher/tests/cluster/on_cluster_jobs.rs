@@ -25,6 +25,7 @@ fn a_submitted_job_trains_and_leaves_nothing() {
 
     let report = ns.submitter("doctor").run().success();
     assert!(report.contains("namespace train") && report.contains("you may submit"), "{report}");
+    assert!(report.contains("you may give a job a master"), "{report}");
     assert!(ns.sirtaki("hostfile", "doctor").run().success().contains("you may not create jobs, delete jobs"));
 }
 
