@@ -6,13 +6,13 @@ use crate::support::elastic::{Folder, Job};
 use crate::support::servers::{finishes, halfway, train};
 use crate::support::*;
 
-/// The process of this server, among the launcher's children.
-fn server(job: &Job, index: usize) -> Pid {
+/// The process of this server, if it is among the launcher's children.
+fn server(job: &Job, index: usize) -> Option<Pid> {
     let threads = std::fs::read_dir(format!("/proc/{}/task", job.launcher.id())).unwrap().flatten();
     let children: String = threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
     let words = |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let pid = children.split_whitespace().find(|pid| words(pid).contains(&format!("--index={index}")));
-    Pid::from_raw(pid.unwrap().parse().unwrap()).unwrap()
+    Pid::from_raw(pid?.parse().unwrap())
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn a_killed_server_and_killed_or_frozen_workers_are_replaced() {
     job.signal(1, Signal::STOP);
     job.says("worker 1 is silent");
     halfway(&job, [2, 3]);
-    kill_process(server(&job, 0), Signal::KILL).unwrap();
+    kill_process(server(&job, 0).unwrap(), Signal::KILL).unwrap();
     job.says("server 0 (localhost) was killed by SIGKILL; it starts again at once");
     finishes(&folder, &mut job, 2, 1);
 
@@ -39,11 +39,28 @@ fn a_killed_server_and_killed_or_frozen_workers_are_replaced() {
 }
 
 #[test]
+fn a_server_that_keeps_being_killed_ends_the_job() {
+    let folder = Folder::for_workers_that(|_| {
+        loop {
+            std::thread::park()
+        }
+    });
+    let mut job = folder.start(&mut sirtaki("run --servers 1 -np 1 --cooldown 0 0", &[]));
+    for restarts in 0..=20 {
+        job.wait_for("a restart", |log| (log.matches("it starts again").count() == restarts).then_some(()));
+        eventually("the server runs", || server(&job, 0).is_some());
+        kill_process(server(&job, 0).unwrap(), Signal::KILL).unwrap();
+    }
+    assert_eq!(job.code(), Some(1));
+    job.says("server 0 (localhost) was killed by SIGKILL, and has not run for a minute in 20 restarts");
+}
+
+#[test]
 fn servers_outlive_a_signal_for_the_workers_and_a_lost_chief_fails_the_job() {
     let folder = Folder::for_workers_that(train);
     let mut job = folder.start(&mut sirtaki("run --servers 1 -np 2", &[]));
     halfway(&job, [0, 1]);
-    kill_process(server(&job, 0), Signal::USR1).unwrap();
+    kill_process(server(&job, 0).unwrap(), Signal::USR1).unwrap();
     ["chief dies", "go on"].into_iter().for_each(|name| folder.write(name, ""));
     assert_eq!(job.code(), Some(1));
     job.says("the chief, was lost after training");
