@@ -9,15 +9,19 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A hostfile, pod list or selector cannot be read, or lacks what was asked of it.
     #[error("{0}")]
+    #[non_exhaustive]
     Input(String),
     /// The pods are not those of one job, or none of them is a ready worker.
     #[error("{0}")]
+    #[non_exhaustive]
     Selection(String),
     /// Too few workers became ready in time.
     #[error("{0}")]
+    #[non_exhaustive]
     Timeout(String),
     /// The cluster cannot be reached, or has refused.
     #[error("{0}")]
+    #[non_exhaustive]
     Cluster(String),
 }
 

@@ -41,12 +41,11 @@ impl Host {
 }
 
 /// Who is to read a hostfile.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
     /// `HOST slots=N`
     #[default]
-    #[value(name = "openmpi")]
     OpenMpi,
     /// `HOST:N`
     Mpich,
@@ -66,7 +65,7 @@ pub fn format(hosts: &[Host], format: Format) -> String {
 }
 
 /// [`parse`]s a file of at most 16 MiB, or standard input for `-`.
-pub fn read(path: impl AsRef<Path>) -> Result<Vec<Host>> {
+pub(crate) fn read(path: impl AsRef<Path>) -> Result<Vec<Host>> {
     input::parse_file(path.as_ref(), MAX_FILE_MIB, parse)
 }
 
@@ -77,7 +76,7 @@ pub fn parse(text: &str) -> Result<Vec<Host>> {
 }
 
 /// Reads `a:4,b:4`.
-pub fn parse_list(text: &str) -> Result<Vec<Host>> {
+pub(crate) fn parse_list(text: &str) -> Result<Vec<Host>> {
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     merge(entries.map(|entry| host(entry, 1).map_err(Error::Input))).and_then(at_least_one)
 }
@@ -85,7 +84,11 @@ pub fn parse_list(text: &str) -> Result<Vec<Host>> {
 /// Reads what a discovery script printed, which may be nothing. A bare name has `slots`, and of a repeated host the
 /// first entry counts.
 pub(crate) fn parse_discovered(text: &str, slots: usize) -> Result<Vec<Host>> {
-    let entries = input::lines(text).flat_map(|(number, line)| line.split(',').map(move |it| (number, it.trim())));
+    let entries = input::lines(text).flat_map(|(number, line)| {
+        // The commas in MPICH's `binding=user:0,1` part no hosts.
+        let is_list = !line.to_ascii_lowercase().contains("binding=");
+        line.split(move |c| c == ',' && is_list).map(move |entry| (number, entry.trim()))
+    });
     let entries = entries.filter(|(_, entry)| !entry.is_empty());
     let hosts = entries.map(|(number, entry)| host(entry, slots).map_err(|problem| Error::at_line(number, problem)));
     let mut seen = HashSet::new();
@@ -124,7 +127,9 @@ fn host(line: &str, default_slots: usize) -> Result<Host, String> {
     for word in words {
         let (key, value) = word.split_once('=').unwrap_or_default();
         match key.to_ascii_lowercase().replace('-', "_").as_str() {
-            "slots" | "cpu" | "count" if slots.is_some() => return Err(format!("{first} has its slots twice")),
+            "slots" | "cpu" | "count" if slots.is_some() => {
+                return Err(format!("{} has its slots twice", quoted(first)));
+            }
             "slots" | "cpu" | "count" => slots = Some(number(value, word)?),
             "max_slots" | "slots_max" => max_slots = Some(number(value, word)?),
             "user" | "username" => user = Some(value),
@@ -173,11 +178,14 @@ fn is_ipv6(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use clap::ValueEnum;
+    use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
+    use proptest::sample::select;
 
     use super::*;
+    use crate::fuzzing::{damage, seeded};
+
+    const FORMATS: [Format; 4] = [Format::OpenMpi, Format::Mpich, Format::Intel, Format::Discovery];
 
     fn parsed(text: &str) -> String {
         parse(text).map_or_else(|error| error.to_string(), |hosts| format(&hosts, Format::Mpich).replace('\n', " "))
@@ -209,6 +217,7 @@ mod tests {
             assert_eq!(parse_discovered(text, 2).unwrap(), [Host::new("a", 2), Host::new("b", 4)], "{text:?}");
         }
         assert_eq!(parse_discovered("\n", 1).unwrap(), []);
+        assert_eq!(parse_discovered("a:2 binding=user:0,1", 1).unwrap(), [Host::new("a", 2)]);
         let error = parse_discovered("a\nNo resources found", 1).unwrap_err().to_string();
         assert_eq!(error, "line 2: \"resources\" is not understood; write HOST slots=N or HOST:N");
     }
@@ -220,7 +229,7 @@ mod tests {
             ("b:-1", "\"-1\" is not a number"),
             ("b 4", "\"4\" is not understood; write HOST slots=N or HOST:N"),
             ("b slot=4", "\"slot=4\" is not understood; write HOST slots=N or HOST:N"),
-            ("b:2 slots=4", "b:2 has its slots twice"),
+            ("b:2 slots=4", "\"b:2\" has its slots twice"),
             ("b slots=4 max_slots=2", "slots=4 is more than max_slots=2"),
             ("-oProxyCommand=x", "\"-oProxyCommand=x\" is not a host name or an IP address"),
             ("-x@b", "\"-x@b\" is not a host name or an IP address"),
@@ -233,23 +242,56 @@ mod tests {
         assert_eq!(parsed("a:1\nb:18446744073709551615"), "the hosts have more slots than the limit of 65536");
     }
 
+    #[rustfmt::skip]
+    const WORDS: &[&str] = &[
+        "a", "A", "::1", "0", "1", "65536", "18446744073709551615", "99999999999999999999", " slots=", " max_slots=",
+        " user=", "[", "]", ":", "@", "=", "#", "%", ",", " ", "\n", "\r", "\0", "\x1b", "\u{feff}", "é", ";", "$", "-",
+    ];
+
+    /// Each reader gives a short, printable error, or hosts that are safe on a command line and can be written.
+    fn check(text: &str) {
+        for outcome in [parse(text), parse_list(text), parse_discovered(text, 2)] {
+            let hosts = outcome.unwrap_or_else(|error| {
+                let message = error.to_string();
+                assert!(message.len() < 1000 && !message.contains(char::is_control), "{message:?}");
+                Vec::new()
+            });
+            for Host { name, .. } in &hosts {
+                let is_safe = |c: char| c.is_ascii_alphanumeric() || "._-:%@".contains(c);
+                assert!(name.chars().all(is_safe) && !name.starts_with('-') && !name.contains("@-"), "{name:?}");
+            }
+            for dialect in FORMATS {
+                assert_eq!(parse(&format(&hosts, dialect)).unwrap_or_default(), hosts);
+            }
+        }
+    }
+
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..<_>::default() })]
+        #![proptest_config(seeded(1000))]
 
         #[test]
         fn what_is_written_is_read_back(
             hosts in prop::collection::btree_map("(me@)?([a-z0-9][a-z0-9.-]{0,9}|fd00::[1-9]{1,4})", 1..99_usize, 1..9)
         ) {
             let hosts: Vec<_> = hosts.into_iter().map(|(name, slots)| Host::new(name, slots)).collect();
-            for &dialect in Format::value_variants() {
-                prop_assert_eq!(&parse(&format(&hosts, dialect)).unwrap(), &hosts);
+            for dialect in FORMATS {
+                let text = format(&hosts, dialect);
+                prop_assert_eq!(&parse(&text).unwrap(), &hosts);
+                prop_assert_eq!(&parse_list(&text.replace('\n', ",")).unwrap(), &hosts);
+                prop_assert_eq!(&parse_discovered(&text, 99).unwrap(), &hosts);
             }
         }
 
         #[test]
-        fn any_text_gives_safe_names_or_an_error(text in r"([\[\]:@=#% \né;$-]|a|1|slots){0,12}") {
-            for host in parse(&text).unwrap_or_default() {
-                prop_assert!(!host.name.starts_with('-') && !host.name.contains([' ', ';', '$', '=']), "{host:?}");
+        fn any_text_gives_safe_hosts_or_an_error(words in vec(select(WORDS), 0..12), noise in ".{0,40}") {
+            check(&words.concat());
+            check(&noise);
+        }
+
+        #[test]
+        fn so_does_a_damaged_hostfile(damage in damage(WORDS)) {
+            for text in ["a slots=2 max_slots=4 user=me\n", "me@[fe80::1%eth0]:2\n", "a:2,b:3", "a:3 binding=user:0,1\nb"] {
+                check(&damage.done_to(text));
             }
         }
     }

@@ -24,6 +24,8 @@ mod cluster;
 #[doc(hidden)]
 pub mod commands;
 mod error;
+#[cfg(test)]
+mod fuzzing;
 pub mod hostfile;
 mod input;
 mod jobs;

@@ -98,6 +98,9 @@ fn an_indexed_job_is_known_by_its_host_names() {
 #[test]
 fn what_gives_no_hostfile_says_why() {
     let elsewhere = [sample("train.json"), sample("train.json").replace("\"ml\"", "\"lab\"")].concat();
+    let doubled = |list: String, level: usize| {
+        format!("items: &{level}\n- {}\n- items: *{}", list.replace('\n', "\n  "), level - 1)
+    };
     for (flags, input, cause) in [
         ("", sample("empty.json"), "no workers: there are no pods"),
         ("", String::new(), "no workers: there are no pods"),
@@ -114,6 +117,8 @@ fn what_gives_no_hostfile_says_why() {
         ("", "[{\"items\":".repeat(10_000), "recursion limit"),
         ("", format!("items: {}", "[{items: ".repeat(10_000)), "not a pod list in YAML"),
         ("", (0..3000).map(|depth| format!("{:1$}- items:\n", "", 2 * depth)).collect(), "not a pod list in YAML"),
+        ("", (1..24).fold("items: &0 []".to_owned(), doubled), "alias replay limit exceeded"),
+        ("--timeout 1", sample("train.json"), "--wait"),
         ("--address name", sample("single.json").replace("train-worker-0", "-o x"), "is not a host name"),
     ] {
         assert_eq!(hostfile(flags, input).fails_with(&[cause]).out, "");

@@ -27,7 +27,7 @@ fn output_is_prefixed_by_rank_and_input_goes_to_rank_zero() {
 
 #[test]
 fn arguments_arrive_as_they_were_given() {
-    for flags in ["-np 1", "-np=1", "-n 1", "--num-proc 1", "-x A=-np --timeout 1 -np 1", "-H localhost"] {
+    for flags in ["-np 1", "-np=1", "-n 1", "--num-proc 1", "-x A=-np --slots 1 -np 1", "-H localhost"] {
         let output = sirtaki(&format!("run {flags} printf <%s>"), &AWKWARD).run().success();
         assert_eq!(output, format!("[0] {}\n", bracketed(&AWKWARD)), "{flags}");
     }

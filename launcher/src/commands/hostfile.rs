@@ -7,12 +7,22 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::{Namespace, block_on, count, duration, print};
 use crate::cluster::Cluster;
 use crate::hostfile::{self, Format};
 use crate::pods::{self, Address, Query, Selector, Workers};
 use crate::run::console::say;
+
+// These enums do not derive `ValueEnum`, which would make clap's version a part of the library's API.
+const FORMATS: &[(&str, Format)] = &[
+    ("openmpi", Format::OpenMpi),
+    ("mpich", Format::Mpich),
+    ("intel", Format::Intel),
+    ("discovery", Format::Discovery),
+];
+const ADDRESSES: &[(&str, Address)] = &[("ip", Address::Ip), ("dns", Address::Dns), ("name", Address::Name)];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,9 +40,11 @@ pub struct Options {
     /// Ranks on each worker [default: its GPU limit, else 1]
     #[arg(long, value_name = "N", value_parser = count)]
     slots: Option<usize>,
-    #[arg(long, value_enum, default_value_t)]
+    /// Who is to read it: `HOST slots=N` for Open MPI, and `HOST:N` for the others
+    #[arg(long, value_parser = one_of(FORMATS), default_value = "openmpi")]
     format: Format,
-    #[arg(long, value_enum, default_value_t)]
+    /// What stands for a pod: its IP address, its DNS name through a headless Service, or its name for `kubectl exec`
+    #[arg(long, value_parser = one_of(ADDRESSES), default_value = "ip")]
     address: Address,
     #[command(flatten)]
     wait: Wait,
@@ -46,8 +58,8 @@ pub struct Wait {
     /// Watch until at least this many workers are ready
     #[arg(long, value_name = "N", value_parser = count)]
     pub wait: Option<usize>,
-    /// How long to watch, such as 90 or 20min
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10min")]
+    /// How long --wait watches, such as 90 or 20min
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10min", requires = "wait")]
     timeout: Duration,
 }
 
@@ -64,18 +76,20 @@ impl Wait {
     }
 }
 
+fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    let value = |given: String| choices.iter().find(|it| it.0 == given).map(|it| it.1).context("not a choice");
+    PossibleValuesParser::new(choices.iter().map(|it| it.0)).try_map(value)
+}
+
 fn report_left_out(workers: &Workers) {
     workers.left_out.iter().for_each(|pod| say(format_args!("left out {pod}")));
 }
 
 impl Options {
     pub fn run(self) -> Result<()> {
-        let namespace = self.namespace.namespace.as_deref();
-        let mut query = namespace.into_iter().fold(Query::new(), Query::namespace);
-        query = self.job.into_iter().fold(query, Query::job);
-        query = self.selector.into_iter().fold(query, Query::selector);
+        let query = Query { namespace: self.namespace.namespace, job: self.job, selector: self.selector };
         let workers = match &self.from {
-            None => self.wait.for_workers(namespace, &query)?,
+            None => self.wait.for_workers(query.namespace.as_deref(), &query)?,
             Some(path) => {
                 let pods = pods::read(path)?;
                 let workers = query.sort(&pods)?;

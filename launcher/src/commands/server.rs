@@ -19,7 +19,7 @@ use crate::run::console::say;
                         secret from SIRTAKI_TOKEN. On SIGTERM or SIGINT a server writes a checkpoint and exits.")]
 pub struct Options {
     /// Which of the servers this is [default: its ps task in TF_CONFIG, or its JOB_COMPLETION_INDEX]
-    #[arg(long, value_name = "I")]
+    #[arg(long, value_name = "INDEX")]
     index: Option<usize>,
     /// Where to keep checkpoints, and to resume from [default: SIRTAKI_CHECKPOINT_DIR]
     #[arg(long, value_name = "DIR")]

@@ -5,6 +5,8 @@ mod object;
 mod query;
 mod selector;
 mod table;
+#[cfg(test)]
+mod tests;
 mod thinning;
 
 use std::collections::BTreeMap;
@@ -39,15 +41,15 @@ pub struct Pod {
 }
 
 /// What stands for a pod in a hostfile.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Address {
-    /// Its IP address
+    /// Its IP address.
     #[default]
     Ip,
-    /// Its name in the cluster's DNS, through a headless Service
+    /// Its name in the cluster's DNS, through a headless Service.
     Dns,
-    /// The pod's own name, for `kubectl exec`
+    /// The pod's own name, for `kubectl exec`.
     Name,
 }
 
@@ -99,7 +101,7 @@ impl Pod {
 }
 
 /// [`parse`]s a file of at most 256 MiB, or standard input for `-`.
-pub fn read(path: impl AsRef<Path>) -> Result<Vec<Pod>> {
+pub(crate) fn read(path: impl AsRef<Path>) -> Result<Vec<Pod>> {
     input::parse_file(path.as_ref(), MAX_FILE_MIB, parse)
 }
 

@@ -72,9 +72,10 @@ fn in_parallel(text: &str) -> Option<Vec<Pod>> {
     })
 }
 
-fn all_of_yaml(text: &str) -> Result<Vec<Pod>> {
-    // The limit on the text's size bounds all but what aliases expand to, and their own limits stay.
-    let options = serde_saphyr::options! { budget: None, with_snippet: false };
+pub(super) fn all_of_yaml(text: &str) -> Result<Vec<Pod>> {
+    // The limit on the text's size bounds all but what aliases expand to. kubectl writes none.
+    let aliases = serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 };
+    let options = serde_saphyr::options! { budget: None, alias_limits: aliases, with_snippet: false };
     let found = serde_saphyr::from_str_multiple_with_options(text, options);
     found.map(flatten).map_err(|error| Error::Input(format!("not a pod list in YAML: {error}")))
 }

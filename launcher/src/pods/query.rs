@@ -10,8 +10,8 @@ use crate::hostfile::Host;
 /// Which pods are meant. With neither a job nor a selector, the pods must be those of one job.
 #[derive(Clone, Debug, Default)]
 pub struct Query {
-    namespace: Option<String>,
-    job: Option<String>,
+    pub(crate) namespace: Option<String>,
+    pub(crate) job: Option<String>,
     pub(crate) selector: Option<Selector>,
 }
 

@@ -14,6 +14,10 @@ pub fn thinned(text: &str) -> Option<String> {
     // The column of the key whose value is being passed, and whether that value is kept.
     let mut within: Option<(usize, bool)> = None;
     for line in text.split_inclusive('\n') {
+        // YAML also ends a line at a lone carriage return.
+        if line.trim_end().contains('\r') {
+            return None;
+        }
         let content = line.trim_start_matches(' ');
         let indent = line.len() - content.len();
         let is_blank = content.trim().is_empty() || content.starts_with('#');
