@@ -20,7 +20,9 @@ use crate::pods::{Address, Query, Selector};
 use crate::run::elastic::{self, Elasticity, Serving, Source};
 use crate::run::mpirun::Mpirun;
 use crate::run::shell::Shell;
-use crate::run::{MAX_LOCAL_RANKS, Plan, RESERVED_VARIABLES, Variables, parse_variable, supervisor};
+use crate::run::{
+    CHECKPOINT_VARIABLE, MAX_LOCAL_RANKS, Plan, RESERVED_VARIABLES, Variables, parse_variable, supervisor,
+};
 
 /// Variables that start like this go to every host.
 const PASSED_ON: [&str; 5] = ["SIRTAKI_", "HOROVOD_", "NCCL_", "UCX_", "FI_"];
@@ -76,7 +78,8 @@ pub struct Options {
     /// How to reach the hosts [default: kubectl for --job and -l, else ssh]
     #[arg(long, value_enum, help_heading = "Hosts")]
     via: Option<Via>,
-    #[arg(short = 'p', long, value_name = "PORT", help_heading = "Hosts", help = "The port of sshd")]
+    /// The port of sshd
+    #[arg(short = 'p', long, value_name = "PORT", help_heading = "Hosts")]
     ssh_port: Option<u16>,
     /// The private key for ssh
     #[arg(short = 'i', long, value_name = "FILE", help_heading = "Hosts")]
@@ -94,7 +97,7 @@ pub struct Options {
     /// Run on the ready worker pods with these labels
     #[arg(short = 'l', long, help_heading = "Pods")]
     selector: Option<Selector>,
-    /// [default: that of the current context, or of this pod]
+    /// The Kubernetes namespace [default: that of the current context, or of this pod]
     #[arg(long, help_heading = "Pods")]
     namespace: Option<String>,
     /// The container for `kubectl exec`
@@ -249,8 +252,7 @@ impl Options {
     }
 
     fn query(&self) -> Query {
-        let query = self.job.iter().fold(Query::new(), Query::job);
-        self.selector.clone().into_iter().fold(query, Query::selector)
+        Query { namespace: None, job: self.job.clone(), selector: self.selector.clone() }
     }
 
     fn is_for_pods(&self) -> bool {
@@ -309,7 +311,7 @@ impl Options {
         // A pod's folders are not this host's.
         let absolute = |folder| if self.via() == Via::Ssh { std::path::absolute(folder) } else { Ok(folder) };
         let folder = self.checkpoint_dir.clone().map(absolute).transpose()?;
-        let folder = folder.map(|folder| ("SIRTAKI_CHECKPOINT_DIR".into(), folder.into()));
+        let folder = folder.map(|folder| (CHECKPOINT_VARIABLE.into(), folder.into()));
         Ok(own.chain(self.env.clone()).chain(interface).chain(folder).collect())
     }
 }

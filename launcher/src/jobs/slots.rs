@@ -2,8 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,6 +11,8 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::run::console::{Lines, relay, say};
+use crate::run::protocol::Failure;
+use crate::run::thread_limits;
 
 pub const SLOTS_COMMAND: &str = "run-slots";
 
@@ -33,9 +34,7 @@ pub fn run(slots: usize, command: &[OsString]) -> Result<u8> {
     let pod = std::env::var("SIRTAKI_WORKER").context("this command is for the pods of `sirtaki submit`")?;
     let must_leave = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(Signal::TERM.as_raw(), must_leave.clone())?;
-    // Left alone, each worker's thread pools would take every processor.
-    let threads = (std::thread::available_parallelism()?.get() / slots).max(1).to_string();
-    let pools = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"].into_iter().filter(|name| std::env::var_os(name).is_none());
+    let limits = thread_limits(slots).into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
 
     let (over, running) = io::pipe()?;
     std::thread::scope(|relays| {
@@ -44,7 +43,7 @@ pub fn run(slots: usize, command: &[OsString]) -> Result<u8> {
             let (output, sink) = io::pipe()?;
             let mut worker = Command::new(&command[0]);
             worker.args(&command[1..]).env("SIRTAKI_WORKER", name).env("SIRTAKI_SLOT", slot.to_string());
-            worker.envs(pools.clone().map(|name| (name, &threads)));
+            worker.envs(limits.clone());
             worker.stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink);
             workers.push((slot, worker.spawn().with_context(|| format!("could not start {:?}", command[0]))?));
             let (mut lines, prefix) = (Lines::default(), format!("[{slot}] "));
@@ -59,11 +58,11 @@ fn wait(mut workers: Vec<(usize, Child)>, must_leave: &AtomicBool) -> Result<u8>
     while !workers.is_empty() {
         std::thread::sleep(POLL_PERIOD);
         for (slot, mut worker) in std::mem::take(&mut workers) {
-            match worker.try_wait()? {
+            match worker.try_wait()?.map(Failure::of) {
                 None => workers.push((slot, worker)),
-                Some(status) if !status.success() && failure.is_none() => {
-                    say(format_args!("the worker in slot {slot} has ended with {status}, so the pod ends"));
-                    failure = Some((exit_code(status), Instant::now()));
+                Some(Some(Failure { code, how })) if failure.is_none() => {
+                    say(format_args!("the worker in slot {slot} {how}, so the pod ends"));
+                    failure = Some((code, Instant::now()));
                     must_leave.store(true, Ordering::Relaxed);
                 }
                 Some(_) => {}
@@ -77,8 +76,4 @@ fn wait(mut workers: Vec<(usize, Child)>, must_leave: &AtomicBool) -> Result<u8>
         }
     }
     Ok(failure.map_or(0, |(code, _)| code))
-}
-
-fn exit_code(status: ExitStatus) -> u8 {
-    status.signal().map(|signal| 128 + signal).or(status.code()).unwrap_or(1) as u8
 }

@@ -12,12 +12,10 @@ use crate::commands::duration;
 use crate::commands::server::JobOptions;
 use crate::hostfile::MAX_SLOTS;
 use crate::quantity;
-use crate::run::{MAX_LOCAL_RANKS, RESERVED_VARIABLES};
+use crate::run::{CHECKPOINT_VARIABLE, MAX_LOCAL_RANKS, RESERVED_VARIABLES};
 
 /// All their addresses have to fit in a variable, and twice in the Job's annotations.
 const MAX_SERVERS: usize = 256;
-
-pub const CHECKPOINT_VARIABLE: &str = "SIRTAKI_CHECKPOINT_DIR";
 
 #[derive(clap::Args)]
 pub struct Spec {
@@ -77,6 +75,7 @@ pub struct Spec {
     /// The Secret that holds the registry's credentials
     #[arg(long, value_name = "SECRET", value_parser = object_name)]
     pub pull_secret: Vec<String>,
+    /// The kind of object to make
     #[arg(long, value_enum, default_value = "job")]
     pub kind: Kind,
     /// Give a TFJob a chief besides its workers
@@ -85,7 +84,7 @@ pub struct Spec {
     /// Give a TFJob an evaluator
     #[arg(long)]
     pub evaluator: bool,
-    /// [default: parameter-server with --servers, else allreduce]
+    /// Who holds the model [default: parameter-server with --servers, else allreduce]
     #[arg(long, value_enum)]
     strategy: Option<Strategy>,
     /// The program that every rank runs, and its arguments
@@ -108,7 +107,7 @@ enum Strategy {
 #[derive(clap::Args, Default, PartialEq)]
 pub struct Servers {
     /// The number of server pods [default: 1]
-    #[arg(long, value_name = "S")]
+    #[arg(long, value_name = "N")]
     servers: Option<usize>,
     /// Processors for each server
     #[arg(long, value_name = "CPU", value_parser = amount)]

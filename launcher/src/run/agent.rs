@@ -103,9 +103,8 @@ impl Agent {
     }
 
     fn start(&mut self, start: &Start) -> Result<()> {
-        // Left alone, each rank's thread pools would take every processor, and NCCL any interface.
-        let threads = std::thread::available_parallelism().map_or(1, |all| (all.get() / start.local_size).max(1));
-        let mut defaults = vec![("OMP_NUM_THREADS", threads.to_string()), ("RAYON_NUM_THREADS", threads.to_string())];
+        let mut defaults = Vec::from(super::thread_limits(start.local_size));
+        // Left alone, NCCL would take any interface.
         let interface = address_on(start.interface.clone())?.and_then(network::interface_with);
         defaults.extend(interface.map(|name| ("NCCL_SOCKET_IFNAME", format!("={name}"))));
         defaults.retain(|(name, _)| std::env::var_os(name).is_none());

@@ -11,7 +11,7 @@ mod fleet;
 pub mod group;
 pub mod mpirun;
 mod network;
-mod protocol;
+pub mod protocol;
 mod remote;
 pub mod shell;
 mod signals;
@@ -35,6 +35,8 @@ pub const MAX_LOCAL_RANKS: usize = 1024;
 
 pub type Variables = BTreeMap<OsString, OsString>;
 
+pub const CHECKPOINT_VARIABLE: &str = "SIRTAKI_CHECKPOINT_DIR";
+
 /// Those that place a rank in its job.
 pub const RESERVED_VARIABLES: [&str; 10] = [
     "SIRTAKI_RANK",
@@ -57,6 +59,12 @@ pub fn parse_variable(text: &OsStr) -> Result<(OsString, OsString)> {
     ensure!(is_plain && !name.is_empty() && !name.as_bytes().starts_with(b"-"), "{name:?} is not a variable's name");
     let value = parts.next().map(OsStr::to_owned).or_else(|| std::env::var_os(name));
     Ok((name.to_owned(), value.with_context(|| format!("{} is not set here, so it needs a value", name.display()))?))
+}
+
+/// Left alone, the thread pools of each of a host's ranks would take every processor. These variables share them out.
+pub fn thread_limits(local_size: usize) -> [(&'static str, String); 2] {
+    let threads = std::thread::available_parallelism().map_or(1, |all| (all.get() / local_size).max(1));
+    ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"].map(|name| (name, threads.to_string()))
 }
 
 /// What to start, and where.

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 
 use super::CONTAINER;
 use crate::jobs::Kind;
-use crate::jobs::spec::{CHECKPOINT_VARIABLE, Mount, Servers, Spec};
+use crate::jobs::spec::{Mount, Servers, Spec};
 use crate::pods::{JOB_LABEL, ROLE_LABEL};
+use crate::run::CHECKPOINT_VARIABLE;
 
 /// A node may first have to be made, and then to pull the image.
 const START_TIMEOUT: (&str, &str) = ("SIRTAKI_START_TIMEOUT", "30min");

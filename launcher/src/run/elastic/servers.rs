@@ -13,7 +13,7 @@ use crate::backoff::Backoff;
 use crate::run::console::say;
 use crate::run::fleet::Fleet;
 use crate::run::protocol::{Failure, Order, Report, Seat, Start};
-use crate::run::{Plan, Variables};
+use crate::run::{CHECKPOINT_VARIABLE, Plan, Variables};
 
 /// A server that keeps being killed, as for want of memory, ends the job.
 const MAX_EARLY_DEATHS: usize = 20;
@@ -91,7 +91,7 @@ impl<'a> Servers<'a> {
 
     /// Whether their checkpoints outlive the job.
     pub fn are_saved(&self) -> bool {
-        self.plan.variables.get(&OsString::from("SIRTAKI_CHECKPOINT_DIR")).is_some_and(|folder| !folder.is_empty())
+        self.plan.variables.get(&OsString::from(CHECKPOINT_VARIABLE)).is_some_and(|folder| !folder.is_empty())
     }
 
     /// What leads to the servers from a host that reaches this one at `here`.
@@ -137,7 +137,7 @@ impl<'a> Servers<'a> {
     fn start(&mut self, index: usize, here: IpAddr, fleet: &Fleet<impl Send + 'static>, now: Instant) -> Result<Start> {
         let mut own: Variables = self.variables(here).into_iter().map(|(name, it)| (name.into(), it.into())).collect();
         let (server, process) = (&mut self.servers[index], self.next_process);
-        own.extend(server.seat.iter().filter_map(|seat| Some(("SIRTAKI_CHECKPOINT_DIR".into(), seat.folder.clone()?))));
+        own.extend(server.seat.iter().filter_map(|seat| Some((CHECKPOINT_VARIABLE.into(), seat.folder.clone()?))));
         fleet.console.open(process, format_args!("server {index}"), &format!("server.{index}.{}", server.starts))?;
         (server.process, server.starts, self.next_process) = (Some(process), server.starts + 1, process - 1);
         server.backoff.started(now);
