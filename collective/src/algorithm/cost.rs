@@ -11,16 +11,36 @@ const UNPIPELINED: f64 = 1.1;
 
 /// Up to this many bytes from all other ranks of a host, reading them all beats a second wait.
 const SMALL_HOST_BYTES: usize = 4 << 10;
+/// The same for two ranks, whose slots never have to be taken back from a reader.
+const SMALL_PAIR_BYTES: usize = 32 << 10;
+/// The same where ranks outnumber processors, so that a wait is a round of thread switches.
+const SMALL_CROWDED_BYTES: usize = 128 << 10;
+
+/// How much of a host's data may be expected in its last-level cache.
+const CACHED_BYTES: usize = 12 << 20;
 
 /// Between hosts nothing larger is small, which bounds the two buffers of recursive doubling.
 pub(crate) const MAX_SMALL_BYTES: usize = 64 << 10;
 
-/// Whether every rank should reduce the whole buffer, which takes the fewest steps and moves the most bytes.
+/// Whether every rank of a host should reduce the whole buffer, which takes one wait and moves the most bytes.
+#[inline]
+pub(super) fn is_small_in_host(ranks: usize, bytes: usize, is_crowded: bool) -> bool {
+    bytes * (ranks - 1)
+        <= match ranks {
+            _ if is_crowded => SMALL_CROWDED_BYTES,
+            2 => SMALL_PAIR_BYTES,
+            _ => SMALL_HOST_BYTES,
+        }
+}
+
+/// Whether the buffers of a host's ranks are so short that prefetching them costs more than it saves.
+pub(super) fn fits_cache(ranks: usize, bytes: usize) -> bool {
+    bytes * ranks <= CACHED_BYTES
+}
+
+/// Whether every rank should reduce the whole buffer between hosts too.
 #[inline]
 pub(super) fn is_small(group: &Group, bytes: usize) -> bool {
-    if group.is_one_host() {
-        return bytes * (group.len() - 1) <= SMALL_HOST_BYTES;
-    }
     // Recursive doubling sends everything in each step, from all ranks of a host.
     let steps = f64::from(group.len().next_power_of_two().ilog2());
     let traffic = (bytes * group.len().div_ceil(group.hosts)) as f64;

@@ -38,22 +38,22 @@ pub(crate) fn deliver<T>(
 ) -> Result<Option<T>> {
     let (me, size, is_common) = (group.me, group.len(), sent.rows.len() == 1);
     let mut rest = sent.bytes;
-    let blocks: SmallVec<[_; 8]> = sent.rows.iter().filter_map(|rows| rest.split_off(..rows * sent.row_bytes)).collect();
+    let blocks: SmallVec<[_; 8]> =
+        sent.rows.iter().filter_map(|rows| rest.split_off(..rows * sent.row_bytes)).collect();
     let block_for = |to: usize| if is_common { 0 } else { to };
-    // A slot has the stamp, then words for the most rows in any block and for each part's rows, then the parts.
+    // The first head has the stamp, then a word for the most rows in any block, then one for each part's rows.
     let parts = if is_common { 1 } else { size - 1 };
     let part_for = |from: usize, to: usize| if is_common { 0 } else { (to + size - from - 1) % size };
     let addressees = || (0..parts).map(|part| (part, block_for((me + 1 + part) % size)));
     let word = |index: usize| Stamp::BYTES + index * WORD_BYTES..Stamp::BYTES + (index + 1) * WORD_BYTES;
-    let first_part = word(parts).end.next_multiple_of(SHARE_ALIGNMENT);
 
     let mut delivered = None;
     sitting(mover, group, |table| {
-        let part_bytes = (table.board().slot_bytes() - first_part) / parts / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
+        let part_bytes = table.board().slot_bytes() / parts / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
         let deal = |turn: usize, slot: &mut [u8]| {
             for (part, block) in addressees() {
                 let piece = &blocks[block][piece(&(0..blocks[block].len()), part_bytes, turn)];
-                copy(piece, &mut slot[first_part + part * part_bytes..][..piece.len()]);
+                copy(piece, &mut slot[part * part_bytes..][..piece.len()]);
             }
         };
         let mut collect = |turn: usize, slots: Slots, rows: &[usize], result: &mut T| {
@@ -62,28 +62,29 @@ pub(crate) fn deliver<T>(
                 let piece = piece(&(0..rows * sent.row_bytes), part_bytes, turn);
                 pieces.push(match from == me {
                     true => &blocks[block_for(me)][piece],
-                    false => &slots.of(from)[first_part + part_for(from, me) * part_bytes..][..piece.len()],
+                    false => &slots.of(from)[part_for(from, me) * part_bytes..][..piece.len()],
                 });
             }
             take(result, turn * part_bytes, &pieces);
         };
 
         let mut most_rows = sent.rows.iter().copied().max().unwrap_or(0);
-        table.deal(|slot| {
+        table.deal(|head, slot| {
+            stamp.put(head);
+            head[word(0)].copy_from_slice(&most_rows.to_ne_bytes());
+            addressees()
+                .for_each(|(part, block)| head[word(1 + part)].copy_from_slice(&sent.rows[block].to_ne_bytes()));
             deal(0, slot);
-            slot[..Stamp::BYTES].copy_from_slice(stamp.bytes());
-            slot[word(0)].copy_from_slice(&most_rows.to_ne_bytes());
-            addressees().for_each(|(part, block)| slot[word(1 + part)].copy_from_slice(&sent.rows[block].to_ne_bytes()));
         });
         let (mut rows, mut opened) = (SmallVec::<[_; 8]>::from_elem(sent.rows[block_for(me)], size), Ok(None));
         table.collect(Phase::Dealt, |slots| {
             for from in (0..size).filter(|&from| from != me) {
-                let slot = slots.of(from);
-                if !stamp.starts(slot) {
+                let head = slots.head_of(from);
+                if !stamp.starts(head) {
                     return;
                 }
-                most_rows = most_rows.max(bytemuck::pod_read_unaligned(&slot[word(0)]));
-                rows[from] = bytemuck::pod_read_unaligned(&slot[word(1 + part_for(from, me))]);
+                most_rows = most_rows.max(bytemuck::pod_read_unaligned(&head[word(0)]));
+                rows[from] = bytemuck::pod_read_unaligned(&head[word(1 + part_for(from, me))]);
             }
             opened = open(&rows).map(|mut result| {
                 collect(0, slots, &rows, &mut result);
@@ -97,7 +98,7 @@ pub(crate) fn deliver<T>(
         let turns = (most_rows * sent.row_bytes).div_ceil(part_bytes);
         for turn in 1..=turns {
             if turn < turns {
-                table.deal(|slot| deal(turn, slot));
+                table.deal(|_, slot| deal(turn, slot));
             }
             if turn > 1 {
                 table.collect(Phase::Dealt, |slots| collect(turn - 1, slots, &rows, result))?;

@@ -16,10 +16,8 @@ pub(crate) struct Schedules(pub Algorithm);
 impl Schedules {
     /// Whether `bytes` should travel with the stamps, in [`Self::compare`].
     #[inline]
-    pub fn rides_along(&self, mover: &mut Mover, group: &Group, bytes: usize) -> bool {
-        self.0 == Algorithm::Auto
-            && cost::is_small(group, bytes)
-            && (!group.is_one_host() || bytes <= host::small_limit(mover))
+    pub fn rides_along(&self, group: &Group, bytes: usize) -> bool {
+        self.uses_board(group) || self.0 == Algorithm::Auto && cost::is_small(group, bytes)
     }
 
     /// Tells whether all ranks have the same stamp, and if so reduces `data`. It is also a barrier.
@@ -32,7 +30,7 @@ impl Schedules {
         reducer: &Reducer,
     ) -> Result<bool> {
         if group.is_one_host() {
-            host::small_allreduce(mover, group, stamp, data, reducer)
+            host::allreduce(mover, group, stamp, data, reducer)
         } else {
             let agrees = doubling::allreduce(mover, &group.flat, stamp, data, reducer)?;
             mover.channel.flush().map(|()| agrees)
@@ -63,7 +61,6 @@ impl Backend for Schedules {
         match self.0 {
             Algorithm::Ring => ring::allreduce(mover, &group.flat, data, reducer),
             Algorithm::HalvingDoubling => halving::allreduce(mover, &group.flat, data, 0..data.bytes(), reducer),
-            _ if group.is_one_host() => host::allreduce(mover, group, data, reducer),
             Algorithm::Hierarchical => hierarchical::with_ring(mover, group, data, reducer),
             _ if cost::prefers_ring(group, data.bytes()) => hierarchical::with_ring(mover, group, data, reducer),
             _ => hierarchical::with_halving(mover, group, data, reducer),

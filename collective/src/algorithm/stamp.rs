@@ -32,6 +32,12 @@ impl Stamp {
         bytemuck::bytes_of(&self.0)
     }
 
+    /// Writes it to the start of `bytes`.
+    #[inline]
+    pub(super) fn put(&self, bytes: &mut [u8]) {
+        bytes[..Self::BYTES].copy_from_slice(self.bytes());
+    }
+
     #[inline]
     pub(super) fn starts(&self, bytes: &[u8]) -> bool {
         let theirs: [u64; Self::WORDS] = bytemuck::pod_read_unaligned(&bytes[..Self::BYTES]);

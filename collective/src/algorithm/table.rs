@@ -24,8 +24,12 @@ impl Table<'_> {
     }
 
     #[inline]
-    pub fn deal(&mut self, fill: impl FnOnce(&mut [u8])) {
+    pub fn deal(&mut self, fill: impl FnOnce(&mut [u8], &mut [u8])) {
         self.channel.quick_step(|channel| channel.board(self.is_whole_host).deal(fill));
+    }
+
+    pub fn keep_slots(&mut self, turns: usize) {
+        self.channel.quick_step(|channel| channel.board(self.is_whole_host).keep_slots(turns));
     }
 
     pub fn skip_collect(&mut self) {
@@ -35,6 +39,15 @@ impl Table<'_> {
     #[inline]
     fn when(&mut self, mut attempt: impl FnMut(&mut Board) -> bool) -> Result<()> {
         self.channel.step(|channel| channel.wait_until(|channel| Ok(attempt(channel.board(self.is_whole_host)))))
+    }
+
+    /// Whether all have dealt a head that starts with `stamp`. Ranks that pause have agreed beforehand, so skipping
+    /// this step after a pause loses nothing.
+    #[inline]
+    pub fn agrees_on(&mut self, stamp: &Stamp) -> Result<bool> {
+        let mut agrees = true;
+        self.when(|board| board.try_heads(|head| stamp.starts(head)).map(|all| agrees = all).is_some())?;
+        Ok(agrees)
     }
 
     #[inline]
@@ -63,7 +76,7 @@ pub(super) fn sitting(mover: &mut Mover, group: &Group, turns: impl FnOnce(&mut 
     let mut table = Table { channel: &mut mover.channel, is_whole_host };
     turns(&mut table)?;
     if !is_whole_host {
-        table.deal(|_| ());
+        table.deal(|_, _| ());
         table.collect(Phase::Dealt, |_| ())?;
     }
     Ok(())

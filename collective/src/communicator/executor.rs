@@ -78,7 +78,7 @@ impl Executor {
 
     /// Whether a batch of `bytes`, in tensors like `spec`, keeps to the rules of the channel's bookmark. Those that go
     /// by the board or by recursive doubling do, which are the ones so short that a thread switch would count.
-    pub fn can_pause(&mut self, group: &Group, kind: &Kind, spec: &TensorSpec, bytes: usize, at: Instant) -> bool {
+    pub fn can_pause(&self, group: &Group, kind: &Kind, spec: &TensorSpec, bytes: usize, at: Instant) -> bool {
         let (bytes, small_bytes) = match kind {
             _ if spec.is_on_device || bytes > pausable_bytes(at) => return false,
             Kind::Allreduce(reduction) if reduction.op != Op::Adasum => (
@@ -90,7 +90,7 @@ impl Executor {
         };
         group.len() == 1
             || self.schedules.uses_board(group)
-            || bytes <= small_bytes && self.schedules.rides_along(&mut self.mover, group, bytes)
+            || bytes <= small_bytes && self.schedules.rides_along(group, bytes)
     }
 
     /// A guess at [`can_pause`](Self::can_pause), for a thread that does not have the executor.
@@ -170,10 +170,7 @@ impl Executor {
             }
         };
         let all = 0..data.bytes();
-        if all.len() > SMALL_BROADCAST_BYTES
-            || group.len() == 1
-            || !self.schedules.rides_along(&mut self.mover, group, all.len())
-        {
+        if all.len() > SMALL_BROADCAST_BYTES || group.len() == 1 || !self.schedules.rides_along(group, all.len()) {
             return self.run(group, |backend, mover| backend.broadcast(mover, group, data, root));
         }
         // The greatest of the root's bytes and everyone else's zeros.
@@ -190,7 +187,7 @@ impl Executor {
 
     #[inline]
     pub(super) fn reduce(&mut self, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
-        if group.len() > 1 && self.schedules.rides_along(&mut self.mover, group, data.bytes()) {
+        if group.len() > 1 && self.schedules.rides_along(group, data.bytes()) {
             return self.compare(group, data, reducer);
         }
         self.run(group, |backend, mover| backend.allreduce(mover, group, data, reducer))

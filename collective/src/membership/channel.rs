@@ -27,6 +27,8 @@ const PATIENT_YIELD: Duration = Duration::from_millis(2);
 /// A yield that takes this long has given a whole time slice to a thread that computes. Waits then go straight to sleep
 /// for a while, since a thread that is woken gets the processor back at once.
 const HOGGED: Duration = Duration::from_millis(1);
+/// After this many yields in a row that let another thread run, that thread is taken to be a rank.
+const LONG_YIELDS: u32 = 16;
 /// Spins between two looks at the clock.
 const SPINS_PER_CLOCK: u32 = 32;
 /// The longest sleep in an in-order call, since a rank that leaves wakes nobody.
@@ -75,8 +77,11 @@ pub(crate) struct Channel {
     local: Option<Pipes>,
     remote: Option<Box<dyn Transport>>,
     boards: Option<[Board; 2]>,
-    may_spin: bool,
+    /// Whether this machine has more ranks than processors, so that spinning keeps a peer from running.
+    pub is_crowded: bool,
     no_yield_until: Option<Instant>,
+    /// How many yields in a row have let another thread run.
+    long_yields: u32,
     /// Whether waits put off sleeping for longer.
     pub is_patient: bool,
     wait: Wait,
@@ -97,8 +102,9 @@ impl Channel {
             local: None,
             remote: None,
             boards: None,
-            may_spin: !roster.is_crowded(job.rank),
+            is_crowded: roster.is_crowded(job.rank),
             no_yield_until: None,
+            long_yields: 0,
             is_patient: false,
             wait: Wait::default(),
             bookmark: Bookmark::default(),
@@ -111,7 +117,9 @@ impl Channel {
             let geometry = match id {
                 ChannelId::Data => Geometry {
                     seats,
-                    slot_bytes: (segment_bytes / 4).max(256 * seats.next_power_of_two()),
+                    // Among crowded ranks each turn costs a round of thread switches.
+                    slot_bytes: (segment_bytes / if channel.is_crowded { 1 } else { 2 })
+                        .max(256 * seats.next_power_of_two()),
                     pipe_bytes: (segment_bytes / 2).min(PIPES_BYTES / 2 / seats.next_power_of_two()),
                 },
                 ChannelId::Negotiation => Geometry { seats, slot_bytes: 0, pipe_bytes: segment_bytes / 16 },
@@ -274,7 +282,7 @@ impl Channel {
     #[inline]
     pub fn idle(&mut self, nudge: Option<&Nudge>, deadline: Option<Instant>) -> Result<()> {
         self.push()?;
-        if self.may_spin && self.wait.spins < SPINS_PER_CLOCK && self.remote.is_none() {
+        if !self.is_crowded && self.wait.spins < SPINS_PER_CLOCK && self.remote.is_none() {
             self.wait.spins += 1;
             std::hint::spin_loop();
             return Ok(());
@@ -290,16 +298,17 @@ impl Channel {
             return Err(Error::new(ErrorKind::Stalled, "the collective was paused"));
         }
         let waited = now - *self.wait.since.get_or_insert(now);
-        let patience = if self.is_patient && self.may_spin { PATIENT_YIELD } else { YIELD };
-        if self.may_spin && waited < SPIN {
+        let patience = if self.is_patient && !self.is_crowded { PATIENT_YIELD } else { YIELD };
+        if !self.is_crowded && waited < SPIN {
             self.wait.spins = 0;
         } else if waited < patience && self.no_yield_until.is_none_or(|until| now > until) {
             std::thread::yield_now();
             let away = now.elapsed();
             self.no_yield_until = (away > HOGGED).then(|| now + 10 * away.min(10 * HOGGED));
             // A yield that takes long has let another thread run on this processor.
-            if let Some(local) = self.local.as_ref().filter(|_| self.may_spin && away > SPIN / 2) {
-                local.avoid_neighbours();
+            self.long_yields = if away > SPIN / 2 && !self.is_crowded { self.long_yields + 1 } else { 0 };
+            if self.long_yields > 0 {
+                self.find_own_processor();
             }
         } else if !self.wait.is_armed {
             self.wait.is_armed = true;
@@ -312,6 +321,19 @@ impl Channel {
             self.disarm();
         }
         Ok(())
+    }
+
+    /// Linux puts threads that wake each other on one processor and is slow to part them, while each exchange costs a
+    /// thread switch. Ranks that share memory see where the others are. Those that share only a machine, as pods may,
+    /// have to guess, and again only the later of two moves.
+    fn find_own_processor(&mut self) {
+        self.local.iter().for_each(Pipes::avoid_neighbours);
+        if self.long_yields == LONG_YIELDS {
+            self.long_yields = 0;
+            if self.job.roster.follows_another_host_on_its_machine(self.job.rank) {
+                os::move_thread_off([rustix::thread::sched_getcpu()].into_iter());
+            }
+        }
     }
 
     fn sleep(&self, waited: Duration, nudge: Option<&Nudge>, timeout: Option<Duration>) {

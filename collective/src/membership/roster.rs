@@ -164,6 +164,12 @@ impl Roster {
         here().count() > processors.iter().sum::<u32>() as usize
     }
 
+    /// Whether an earlier rank has the machine of `rank`, but another host.
+    pub fn follows_another_host_on_its_machine(&self, rank: Rank) -> bool {
+        let me = self.member(rank);
+        self.members[..rank.index()].iter().any(|other| other.machine == me.machine && other.host != me.host)
+    }
+
     pub fn topology(&self, rank: Rank) -> Topology {
         let (host, seat) = self.places[rank.index()];
         let count_with_seat = |hosts: &[Vec<Rank>]| hosts.iter().filter(|ranks| ranks.len() > seat).count();

@@ -5,7 +5,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::isa::{Isa, Kernel, Level};
+use super::isa::{Isa, Kernel, Level, fetch};
 
 /// Below this glibc uses vectors too, and has better tails.
 const SHORT_BYTES: usize = 2048;
@@ -13,19 +13,34 @@ const SHORT_BYTES: usize = 2048;
 /// `target.copy_from_slice(source)`
 #[inline]
 pub(crate) fn copy(source: &[u8], target: &mut [u8]) {
-    // SAFETY: `fill` writes only initialized bytes.
-    fill(source, unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), target.len()) });
+    copy_and_fetch(source, target, 0);
 }
 
-/// The same, into memory that may not be initialized.
+/// The same, and unless `ahead` is 0 it brings as many bytes from that far after `target` into the cache.
+#[inline]
+pub(crate) fn copy_and_fetch(source: &[u8], target: &mut [u8], ahead: usize) {
+    // SAFETY: only initialized bytes are written.
+    run(source, unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), target.len()) }, ahead);
+}
+
+/// [`copy`] into memory that may not be initialized.
 #[inline]
 pub(crate) fn fill(source: &[u8], target: &mut [MaybeUninit<u8>]) {
-    // SAFETY: the two types have one layout, and nothing is written through a shared slice.
-    let source = unsafe { std::slice::from_raw_parts(source.as_ptr().cast(), source.len()) };
-    if source.len() < SHORT_BYTES { target.copy_from_slice(source) } else { Level::best().run(Copy(source, target)) }
+    run(source, target, 0);
 }
 
-struct Copy<'a>(&'a [MaybeUninit<u8>], &'a mut [MaybeUninit<u8>]);
+#[inline]
+fn run(source: &[u8], target: &mut [MaybeUninit<u8>], ahead: usize) {
+    // SAFETY: the two types have one layout, and nothing is written through a shared slice.
+    let source = unsafe { std::slice::from_raw_parts(source.as_ptr().cast(), source.len()) };
+    if source.len() < SHORT_BYTES {
+        target.copy_from_slice(source);
+    } else {
+        Level::best().run(Copy(source, target, ahead));
+    }
+}
+
+struct Copy<'a>(&'a [MaybeUninit<u8>], &'a mut [MaybeUninit<u8>], usize);
 
 impl Kernel for Copy<'_> {
     #[inline(always)]
@@ -36,11 +51,27 @@ impl Kernel for Copy<'_> {
         let ((sources, source_tail), (targets, target_tail)) =
             (source.as_chunks::<128>(), target.as_chunks_mut::<128>());
         target_head.copy_from_slice(source_head);
-        for (source, target) in sources.iter().zip(targets) {
-            *target = *source;
-            // Keeps the compiler from turning the loop back into a call of `memcpy`.
-            std::hint::black_box(());
+        let chunks = sources.iter().zip(targets);
+        match self.2 {
+            0 => {
+                for (source, target) in chunks {
+                    copy_chunk(source, target);
+                }
+            }
+            ahead => {
+                for (source, target) in chunks {
+                    copy_chunk(source, target);
+                    fetch(target.as_ptr().wrapping_add(ahead).cast(), size_of_val(target));
+                }
+            }
         }
         target_tail.copy_from_slice(source_tail);
     }
+}
+
+#[inline(always)]
+fn copy_chunk<T: std::marker::Copy>(source: &T, target: &mut T) {
+    *target = *source;
+    // Keeps the compiler from turning the loop back into a call of `memcpy`.
+    std::hint::black_box(());
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use super::isa::{Isa, Kernel, Level};
+use super::isa::{Isa, Kernel, Level, fetch};
 use super::lane::{Lane, Number, map};
 use crate::tensor::{DType, Op};
 
@@ -17,6 +17,7 @@ pub(crate) struct Operand<'a> {
     /// 0 if it is no input.
     ranks: usize,
     is_target: bool,
+    ahead: usize,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -24,19 +25,39 @@ impl<'a> Operand<'a> {
     /// An input that stands for `ranks` ranks.
     #[inline]
     pub fn source(bytes: &'a [u8], ranks: usize) -> Self {
-        Self { start: bytes.as_ptr().cast_mut(), bytes: bytes.len(), ranks, is_target: false, borrow: PhantomData }
+        Self {
+            start: bytes.as_ptr().cast_mut(),
+            bytes: bytes.len(),
+            ranks,
+            is_target: false,
+            ahead: 0,
+            borrow: PhantomData,
+        }
     }
 
     /// An input that the result then replaces.
     #[inline]
     pub fn target(bytes: &'a mut [u8], ranks: usize) -> Self {
-        Self { start: bytes.as_mut_ptr(), bytes: bytes.len(), ranks, is_target: true, borrow: PhantomData }
+        Self { start: bytes.as_mut_ptr(), bytes: bytes.len(), ranks, is_target: true, ahead: 0, borrow: PhantomData }
+    }
+
+    /// Unless `ahead` is 0, the fold also brings as many bytes from that far after these into the cache.
+    #[inline]
+    pub fn fetching(self, ahead: usize) -> Self {
+        Self { ahead, ..self }
     }
 
     /// A target that is no input.
     #[inline]
     pub fn output(bytes: &'a mut [MaybeUninit<u8>]) -> Self {
-        Self { start: bytes.as_mut_ptr().cast(), bytes: bytes.len(), ranks: 0, is_target: true, borrow: PhantomData }
+        Self {
+            start: bytes.as_mut_ptr().cast(),
+            bytes: bytes.len(),
+            ranks: 0,
+            is_target: true,
+            ahead: 0,
+            borrow: PhantomData,
+        }
     }
 }
 
@@ -65,7 +86,7 @@ impl Reducer {
         Self { dtype, op, ranks, level: Level::best() }
     }
 
-    /// Combines `operands` from first to last, and stores the result in the one or two that are targets.
+    /// Combines `operands` from first to last, and stores the result in those that are targets.
     #[inline]
     pub fn fold(&self, operands: &mut [Operand<'_>]) {
         // A block fills half of the AVX2 registers.
@@ -79,7 +100,7 @@ impl Reducer {
             DType::U64 => self.fold_as::<u64, 32>(operands),
             DType::I64 => self.fold_as::<i64, 32>(operands),
             DType::F16 => self.fold_as::<f16, 32>(operands),
-            DType::BF16 => self.fold_as::<bf16, 32>(operands),
+            DType::BF16 => self.fold_as::<bf16, 64>(operands),
             DType::F32 => self.fold_as::<f32, 64>(operands),
             DType::F64 => self.fold_as::<f64, 32>(operands),
         }
@@ -100,15 +121,22 @@ impl Reducer {
 
         let bytes = operands[0].bytes;
         assert!(bytes.is_multiple_of(size_of::<T>()) && operands.iter().all(|operand| operand.bytes == bytes));
-        let mut targets = operands.iter().filter(|operand| operand.is_target).map(|operand| operand.start.cast());
-        let mut inputs = SmallVec::<[_; 8]>::new();
-        for operand in operands.iter().filter(|operand| operand.ranks > 0) {
-            inputs.push((operand.start.cast_const().cast(), Number::from_f64(weight(operand))));
+        let (mut inputs, mut targets, mut fetched) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new(), None);
+        for operand in &*operands {
+            if operand.ranks > 0 {
+                inputs.push((operand.start.cast_const().cast(), Number::from_f64(weight(operand))));
+            }
+            if operand.is_target {
+                targets.push(operand.start.cast());
+            }
+            if operand.ahead > 0 {
+                fetched = Some(operand.start.wrapping_add(operand.ahead).cast_const().cast());
+            }
         }
         let pass = Pass::<T, BLOCK> {
             inputs: &inputs,
-            target: targets.next().expect("an operand is the target"),
-            second_target: targets.next(),
+            targets: &targets,
+            fetched,
             len: bytes / size_of::<T>(),
             scale: scale.map(Number::from_f64),
         };
@@ -125,8 +153,9 @@ impl Reducer {
 /// Every pointer is valid for `len` elements, which need not be aligned. A target may also be an input.
 struct Pass<'a, T: Lane, const BLOCK: usize> {
     inputs: &'a [(*const T, T::Number)],
-    target: *mut T,
-    second_target: Option<*mut T>,
+    targets: &'a [*mut T],
+    /// Where to fetch from, which may be anywhere.
+    fetched: Option<*const T>,
     len: usize,
     scale: Option<T::Number>,
 }
@@ -135,7 +164,13 @@ impl<T: Lane, F: Fn(T::Number, T::Number) -> T::Number, const BLOCK: usize> Kern
     #[inline(always)]
     fn run(self, isa: impl Isa) {
         let (pass, combine) = self;
-        let done = pass.blocks::<BLOCK>(isa, 0, &combine);
+        // Two ranks are common, and their pointers then stay in registers.
+        let done = match (pass.inputs, pass.targets) {
+            (&[a, b], &[c, d]) => {
+                Pass::<T, BLOCK> { inputs: &[a, b], targets: &[c, d], ..pass }.blocks::<BLOCK>(isa, 0, &combine)
+            }
+            _ => pass.blocks::<BLOCK>(isa, 0, &combine),
+        };
         let done = pass.blocks::<8>(isa, done, &combine);
         pass.blocks::<1>(isa, done, &combine);
     }
@@ -163,13 +198,13 @@ impl<T: Lane, const BLOCK: usize> Pass<'_, T, BLOCK> {
             if let Some(scale) = self.scale {
                 result = map(result, |value| value.mul(scale));
             }
-            let result = T::narrow(isa, result);
-            // SAFETY: `at + N <= len`, the targets are borrowed mutably, and this block of each has been read.
-            unsafe {
-                self.target.add(at).cast::<[T; N]>().write_unaligned(result);
-                if let Some(target) = self.second_target {
-                    target.add(at).cast::<[T; N]>().write_unaligned(result);
-                }
+            let result = T::narrow_shuffled(isa, result);
+            for target in self.targets {
+                // SAFETY: `at + N <= len`, the targets are borrowed mutably, and this block of each has been read.
+                unsafe { target.add(at).cast::<[T; N]>().write_unaligned(result) };
+            }
+            if let Some(start) = self.fetched {
+                fetch(start.wrapping_add(at).cast(), size_of::<[T; N]>());
             }
             at += N;
         }
@@ -182,7 +217,7 @@ impl<T: Lane, const BLOCK: usize> Pass<'_, T, BLOCK> {
     #[inline(always)]
     unsafe fn load<const N: usize>(isa: impl Isa, (input, weight): (*const T, T::Number), at: usize) -> [T::Number; N] {
         // SAFETY: the caller's promise; any bytes are a valid `T`.
-        let values = T::widen(isa, unsafe { input.add(at).cast::<[T; N]>().read_unaligned() });
+        let values = T::widen_shuffled(isa, unsafe { input.add(at).cast::<[T; N]>().read_unaligned() });
         if T::NARROW { map(values, |value| value.mul(weight)) } else { values }
     }
 }

@@ -17,15 +17,31 @@ pub(super) trait Isa: Copy {
         map(values, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
     }
 
-    /// Without branches, unlike the conversion of `half`.
     #[inline(always)]
     fn narrow_bf16<const N: usize>(self, values: [f32; N]) -> [bf16; N] {
-        map(values, |value| {
-            let bits = value.to_bits();
-            let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-            let quiet_nan = bits | 0x0040_0000;
-            bf16::from_bits((if value.is_nan() { quiet_nan } else { to_nearest_even } >> 16) as u16)
-        })
+        map(values, |value| bf16::from_bits((nearest_bf16(value) >> 16) as u16))
+    }
+}
+
+/// In the high half of the word. It has no branches, unlike the conversion of `half`.
+#[inline(always)]
+pub(super) fn nearest_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    let (to_nearest_even, quiet_nan) = (bits.wrapping_add(0x7fff + (bits >> 16 & 1)), bits | 0x0040_0000);
+    if value.is_nan() { quiet_nan } else { to_nearest_even }
+}
+
+/// Starts to bring memory into the second-level cache. It need not exist.
+#[inline(always)]
+pub(super) fn fetch(start: *const u8, bytes: usize) {
+    for line in (0..bytes).step_by(64).map(|offset| start.wrapping_add(offset)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
     }
 }
 

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::isa::Isa;
+use super::isa::{Isa, nearest_bf16};
 
 /// A type that arithmetic is done in.
 pub(super) trait Number: Pod {
@@ -24,6 +24,18 @@ pub(super) trait Lane: Pod {
 
     fn widen<const N: usize>(isa: impl Isa, values: [Self; N]) -> [Self::Number; N];
     fn narrow<const N: usize>(isa: impl Isa, values: [Self::Number; N]) -> [Self; N];
+
+    /// Like `widen`, into whichever order is cheapest.
+    #[inline(always)]
+    fn widen_shuffled<const N: usize>(isa: impl Isa, values: [Self; N]) -> [Self::Number; N] {
+        Self::widen(isa, values)
+    }
+
+    /// Like `narrow`, from the order of `widen_shuffled`.
+    #[inline(always)]
+    fn narrow_shuffled<const N: usize>(isa: impl Isa, values: [Self::Number; N]) -> [Self; N] {
+        Self::narrow(isa, values)
+    }
 }
 
 /// `values.map(f)`, which is not reliably inlined into a function that enables an instruction set.
@@ -114,5 +126,32 @@ impl Lane for bf16 {
     #[inline(always)]
     fn narrow<const N: usize>(isa: impl Isa, values: [f32; N]) -> [Self; N] {
         isa.narrow_bf16(values)
+    }
+
+    /// The low halves of all words and then the high halves, so that nothing moves between the lanes of a vector.
+    #[inline(always)]
+    fn widen_shuffled<const N: usize>(isa: impl Isa, values: [Self; N]) -> [f32; N] {
+        if N % 2 == 1 {
+            return Self::widen(isa, values);
+        }
+        let (mut wide, words) = ([0.0; N], bytemuck::cast_slice::<_, [u8; 4]>(&values));
+        for i in 0..N / 2 {
+            let word = u32::from_ne_bytes(words[i]);
+            (wide[i], wide[N / 2 + i]) = (f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000));
+        }
+        wide
+    }
+
+    #[inline(always)]
+    fn narrow_shuffled<const N: usize>(isa: impl Isa, values: [f32; N]) -> [Self; N] {
+        if N % 2 == 1 {
+            return Self::narrow(isa, values);
+        }
+        let mut narrow = [Self::ZERO; N];
+        let words = bytemuck::cast_slice_mut::<_, [u8; 4]>(&mut narrow);
+        for i in 0..N / 2 {
+            words[i] = (nearest_bf16(values[i]) >> 16 | nearest_bf16(values[N / 2 + i]) & 0xffff_0000).to_ne_bytes();
+        }
+        narrow
     }
 }

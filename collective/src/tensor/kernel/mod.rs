@@ -17,6 +17,6 @@ pub(crate) use adasum::Products;
 pub(crate) use convert::Wire;
 #[cfg(feature = "mpi")]
 pub(crate) use convert::convert_floats;
-pub(crate) use copy::{copy, fill};
+pub(crate) use copy::{copy, copy_and_fetch, fill};
 pub(crate) use descent::{Descent, add_multiple};
 pub(crate) use fold::{Operand, Reducer};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::protocol::{Phase, SLOTS, Turns};
+use super::protocol::{Phase, Turns};
 use super::region::{Region, SharedWord};
 
 /// See [`Turns`] for the steps. All members must take the same steps, and combine parts that do not overlap.
@@ -18,15 +18,22 @@ pub(crate) struct Board {
 #[derive(Clone, Copy)]
 pub(crate) struct Slots<'a> {
     board: &'a Board,
-    slot: usize,
+    turn: u64,
 }
 
 impl<'a> Slots<'a> {
     #[inline(always)]
     pub fn of(&self, member: usize) -> &'a [u8] {
-        let Self { board, slot } = self;
+        let Self { board, turn } = self;
         // SAFETY: nobody writes to these slots again until this rank has finished collecting.
-        unsafe { &*board.bytes(board.turns.members[member], *slot, 0..board.slot_bytes()) }
+        unsafe { &*board.bytes(board.turns.members[member], *turn, 0..board.slot_bytes()) }
+    }
+
+    #[inline(always)]
+    pub fn head_of(&self, member: usize) -> &'a [u8] {
+        let Self { board, turn } = self;
+        // SAFETY: as above.
+        unsafe { &*board.head(board.turns.members[member], *turn) }
     }
 }
 
@@ -57,22 +64,36 @@ impl Board {
         self.turns.regroup(seats, turn);
     }
 
-    /// Fills this rank's slot. This never has to wait.
+    /// See [`Turns::keep_slots`].
+    pub fn keep_slots(&mut self, turns: usize) {
+        self.turns.keep_slots(turns);
+    }
+
+    /// Fills this rank's slot: its head, which says what the turn is about, and the rest. This never has to wait.
     #[inline]
-    pub fn deal(&mut self, fill: impl FnOnce(&mut [u8])) {
-        let own = self.bytes(self.region.seat, self.turns.deal(), 0..self.slot_bytes());
+    pub fn deal(&mut self, fill: impl FnOnce(&mut [u8], &mut [u8])) {
+        let (seat, turn) = (self.region.seat, self.turns.deal());
         // SAFETY: a rank that deals has its slot to itself.
-        fill(unsafe { &mut *own });
+        unsafe { fill(&mut *self.head(seat, turn), &mut *self.bytes(seat, turn, 0..self.slot_bytes())) };
         self.publish(Phase::Dealt);
+    }
+
+    /// Tells whether `test` holds for every other member's head in the turn that is next to be combined, or returns
+    /// `None` if some member has not dealt it.
+    #[inline]
+    pub fn try_heads(&self, test: impl Fn(&[u8]) -> bool) -> Option<bool> {
+        let turn = self.turns.combine()?;
+        // SAFETY: nobody writes to these heads again until this rank has finished collecting.
+        Some(self.turns.others().all(|seat| test(unsafe { &*self.head(seat, turn) })))
     }
 
     /// Gives `combine` this rank's `part` of each member's slot, or returns false if some member has not dealt.
     #[inline]
     pub fn try_combine(&mut self, part: Range<usize>, combine: impl FnOnce(&mut [&mut [u8]])) -> bool {
-        let Some(slot) = self.turns.combine() else { return false };
+        let Some(turn) = self.turns.combine() else { return false };
         let mut parts: smallvec::SmallVec<[_; 8]> = (self.turns.members.iter())
             // SAFETY: a rank that combines has its part of every slot to itself, and no seat is a member twice.
-            .map(|&seat| unsafe { &mut *self.bytes(seat, slot, part.clone()) })
+            .map(|&seat| unsafe { &mut *self.bytes(seat, turn, part.clone()) })
             .collect();
         combine(&mut parts);
         drop(parts);
@@ -84,13 +105,13 @@ impl Board {
     /// turn that writes.
     #[inline]
     pub fn try_collect(&mut self, after: Phase, read: impl FnOnce(Slots)) -> bool {
-        let Some(slot) = self.turns.collect(after) else { return false };
-        read(Slots { board: self, slot });
+        let Some(turn) = self.turns.collect(after) else { return false };
+        read(Slots { board: self, turn });
         self.turns.finish_collecting();
         true
     }
 
-    /// Ends a turn in which this rank has combined and has nothing to read.
+    /// Ends a turn that all have dealt, and in which this rank has nothing to read.
     pub fn skip_collect(&mut self) {
         assert!(self.turns.collect(Phase::Dealt).is_some());
         self.turns.finish_collecting();
@@ -99,12 +120,22 @@ impl Board {
     #[inline]
     fn publish(&mut self, phase: Phase) {
         self.turns.finish(phase);
-        self.region.notify(self.turns.others());
+        self.region.notify(self.turns.others(), || self.turns.is_complete(phase));
     }
 
     #[inline]
-    fn bytes(&self, seat: usize, slot: usize, range: Range<usize>) -> *mut [u8] {
+    fn bytes(&self, seat: usize, turn: u64, range: Range<usize>) -> *mut [u8] {
         assert!(range.end <= self.slot_bytes());
-        self.region.bytes(self.start + (seat * SLOTS + slot) * self.slot_bytes(), range)
+        self.region.bytes(self.slot_start(seat, turn) + self.region.geometry.head_bytes(), range)
+    }
+
+    #[inline]
+    fn head(&self, seat: usize, turn: u64) -> *mut [u8] {
+        self.region.bytes(self.slot_start(seat, turn), 0..self.region.geometry.head_bytes())
+    }
+
+    #[inline]
+    fn slot_start(&self, seat: usize, turn: u64) -> usize {
+        self.start + self.turns.slot(seat, turn) * (self.region.geometry.head_bytes() + self.slot_bytes())
     }
 }

@@ -51,11 +51,16 @@ impl Host {
         self.cells[cell].with_mut(|place| unsafe { *place = value });
     }
 
-    fn notify(&self, seats: impl IntoIterator<Item = usize>) {
-        Bell::ring(&self.bells, seats, |seat| {
+    fn notify(&self, seats: impl IntoIterator<Item = usize>, is_news: impl FnOnce() -> bool) {
+        Bell::ring(&self.bells, seats, is_news, |seat| {
             *self.events[seat].0.lock().unwrap() = true;
             self.events[seat].1.notify_one();
         });
+    }
+
+    fn publish(&self, turns: &mut Turns<LoomWord>, phase: Phase) {
+        turns.finish(phase);
+        self.notify(turns.others(), || turns.is_complete(phase));
     }
 
     /// Waits as a channel does. A lost wake-up is a deadlock.
@@ -112,14 +117,14 @@ fn a_pipe_delivers_in_order_around_its_end() {
                 assert_eq!(host.get(cell), value)
             }
             end.advance(1);
-            host.notify([1 - seat]);
+            host.notify([1 - seat], || true);
         }
     });
 }
 
 /// The cell for a part of a slot, on a host of two.
-fn cell(seat: usize, slot: usize, part: usize) -> usize {
-    (seat * SLOTS + slot) * 2 + part
+fn cell(turns: &Turns<LoomWord>, seat: usize, turn: u64, part: usize) -> usize {
+    turns.slot(seat, turn) * 2 + part
 }
 
 #[test]
@@ -129,20 +134,18 @@ fn a_pipelined_allreduce_reuses_slots_without_a_race() {
         let (total, lag) = (SLOTS as u64 + 1, LAG as u64 - 1);
         for turn in 0..total + lag {
             if turn < total {
-                host.set(cell(me, turns.deal(), other), turn);
-                turns.finish(Phase::Dealt);
-                host.notify([other]);
+                host.set(cell(&turns, me, turns.deal(), other), turn);
+                host.publish(&mut turns, Phase::Dealt);
             }
             if let Some(turn) = turn.checked_sub(lag) {
-                let slot = host.wait(me, || turns.collect(Phase::Combined));
-                assert_eq!(host.get(cell(me, slot, other)), turn + 100);
+                assert_eq!(host.wait(me, || turns.collect(Phase::Combined)), turn);
+                assert_eq!(host.get(cell(&turns, me, turn, other)), turn + 100);
                 turns.finish_collecting();
             }
             if turn < total {
-                let part = cell(other, host.wait(me, || turns.combine()), me);
+                let part = cell(&turns, other, host.wait(me, || turns.combine()), me);
                 host.set(part, host.get(part) + 100);
-                turns.finish(Phase::Combined);
-                host.notify([other]);
+                host.publish(&mut turns, Phase::Combined);
             }
         }
     });
@@ -155,15 +158,23 @@ fn dealing_as_far_ahead_as_allowed_overwrites_nothing_unread() {
         let (total, lag) = (SLOTS as u64 + 1, LAG as u64 - 1);
         for turn in 0..total + lag {
             if turn < total {
-                host.set(cell(me, turns.deal(), 0), turn);
-                turns.finish(Phase::Dealt);
-                host.notify([other]);
+                host.set(cell(&turns, me, turns.deal(), 0), turn);
+                host.publish(&mut turns, Phase::Dealt);
             }
             if let Some(turn) = turn.checked_sub(lag) {
-                let slot = host.wait(me, || turns.collect(Phase::Dealt));
-                assert_eq!(host.get(cell(other, slot, 0)), turn);
+                assert_eq!(host.wait(me, || turns.collect(Phase::Dealt)), turn);
+                assert_eq!(host.get(cell(&turns, other, turn, 0)), turn);
                 turns.finish_collecting();
             }
         }
+    });
+}
+
+#[test]
+fn the_last_of_three_to_deal_wakes_the_others() {
+    check(3, 0, 2, |host, me| {
+        let mut turns = Turns::new(me, host.words.clone());
+        host.publish(&mut turns, Phase::Dealt);
+        assert_eq!(host.wait(me, || turns.collect(Phase::Dealt)), 0);
     });
 }

@@ -32,8 +32,7 @@ impl Pipes {
         Self { region, ranks, writers, readers }
     }
 
-    /// Moves this thread off a processor that it shares with another rank, if one is free of them. Linux puts threads
-    /// that wake each other on one processor and is slow to part them, while each exchange costs a thread switch.
+    /// Moves this thread off a processor that it shares with another rank, if one is free of them.
     pub fn avoid_neighbours(&self) {
         let here = rustix::thread::sched_getcpu();
         let taken: Vec<_> = self.region.swap_processors(here).collect();
@@ -59,7 +58,7 @@ impl Transport for Pipes {
         let sent = gather(bytes, unsafe { &mut *region.bytes(region.geometry.pipe(region.seat, to), window) });
         if sent > 0 {
             self.writers[to].advance(sent);
-            region.notify([to]);
+            region.notify([to], || true);
         }
         Ok(sent)
     }
@@ -71,7 +70,7 @@ impl Transport for Pipes {
         let received = scatter(unsafe { &*region.bytes(region.geometry.pipe(from, region.seat), window) }, bytes);
         if received > 0 {
             self.readers[from].advance(received);
-            region.notify([from]);
+            region.notify([from], || true);
         }
         Ok(received)
     }

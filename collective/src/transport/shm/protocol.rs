@@ -29,14 +29,19 @@ impl<W: Word> Bell<W> {
         self.0.swap(0, Relaxed);
     }
 
-    /// Call after publishing: `wake` gets those of `seats` that need it, and no other publisher gets them too.
+    /// Call after publishing: `wake` gets those of `seats` that need it, and no other publisher gets them too. If some
+    /// sleep, `is_news` is asked whether they have anything to wake for.
     #[inline]
-    pub fn ring(bells: &[Self], seats: impl IntoIterator<Item = usize>, wake: impl Fn(usize)) {
+    pub fn ring(
+        bells: &[Self],
+        seats: impl IntoIterator<Item = usize>,
+        is_news: impl FnOnce() -> bool,
+        wake: impl Fn(usize),
+    ) {
         W::fence(SeqCst);
-        for seat in seats {
-            if bells[seat].0.load(Relaxed) == 1 && bells[seat].0.swap(0, Relaxed) == 1 {
-                wake(seat);
-            }
+        let mut sleepers = seats.into_iter().filter(|&seat| bells[seat].0.load(Relaxed) == 1).peekable();
+        if sleepers.peek().is_some() && is_news() {
+            sleepers.filter(|&seat| bells[seat].0.swap(0, Relaxed) == 1).for_each(wake);
         }
     }
 }
@@ -100,7 +105,7 @@ pub(crate) enum Phase {
 /// 2. *combines*, if the turn has that step: it has its own part of every member's slot to itself;
 /// 3. *collects*: it may read every member's slot.
 ///
-/// Each step returns the slot's number if it may start, and `finish` or `finish_collecting` ends it.
+/// Each step returns the turn's number if it may start, and `finish` or `finish_collecting` ends it.
 pub(super) struct Turns<W> {
     seat: usize,
     /// By seat and phase: how many turns that rank has taken through it. Only that rank writes them.
@@ -110,12 +115,14 @@ pub(super) struct Turns<W> {
     /// This rank's own counts.
     done: [u64; 2],
     collected: u64,
+    /// Turns in which no slots are swapped.
+    kept: Range<u64>,
 }
 
 impl<W: Word> Turns<W> {
     /// All seats are members at first.
     pub fn new(seat: usize, counts: Vec<[W; 2]>) -> Self {
-        Self { seat, members: (0..counts.len()).collect(), counts, done: [0; 2], collected: 0 }
+        Self { seat, members: (0..counts.len()).collect(), counts, done: [0; 2], collected: 0, kept: 0..0 }
     }
 
     pub fn next(&self) -> u64 {
@@ -129,20 +136,41 @@ impl<W: Word> Turns<W> {
         (self.members, self.done, self.collected) = (members.collect(), [turn; 2], turn);
     }
 
+    /// The number, among all of the board's, of the slot that a member has in a turn.
+    ///
+    /// Two members swap their slots after each use, so that each writes the cache lines that it was the last to read.
+    /// Taking a line back from its reader only to overwrite it is several times slower.
     #[inline]
-    pub fn deal(&self) -> usize {
-        let turn = self.done[Phase::Dealt as usize];
-        assert!(turn - self.collected < LAG as u64, "the slot may still be in use");
-        turn as usize % SLOTS
+    pub fn slot(&self, seat: usize, turn: u64) -> usize {
+        let seat = match self.members[..] {
+            [first, second] if turn / SLOTS as u64 % 2 == 1 && !self.kept.contains(&turn) => first + second - seat,
+            _ => seat,
+        };
+        seat * SLOTS + turn as usize % SLOTS
+    }
+
+    /// Has the members keep their own slots in the next `turns` that they deal, which halves the cache that those take.
+    /// It is for turns in which each reads back what it dealt. All members must do this at the same point.
+    pub fn keep_slots(&mut self, turns: usize) {
+        assert!(self.kept.end <= self.collected);
+        let next = self.done[Phase::Dealt as usize];
+        self.kept = next..next + turns as u64;
     }
 
     #[inline]
-    pub fn combine(&self) -> Option<usize> {
+    pub fn deal(&self) -> u64 {
+        let turn = self.done[Phase::Dealt as usize];
+        assert!(turn - self.collected < LAG as u64, "the slot may still be in use");
+        turn
+    }
+
+    #[inline]
+    pub fn combine(&self) -> Option<u64> {
         self.once_all_have(Phase::Dealt, self.done[Phase::Combined as usize])
     }
 
     #[inline]
-    pub fn collect(&self, after: Phase) -> Option<usize> {
+    pub fn collect(&self, after: Phase) -> Option<u64> {
         self.once_all_have(after, self.collected)
     }
 
@@ -150,6 +178,13 @@ impl<W: Word> Turns<W> {
     pub fn finish(&mut self, phase: Phase) {
         self.done[phase as usize] += 1;
         self.counts[self.seat][phase as usize].store(self.done[phase as usize], Release);
+    }
+
+    /// Whether all members have done the step that this rank has just finished, which is all that anyone waits for.
+    /// Of members that ask after a full fence, the last to finish is sure to be told so.
+    #[inline]
+    pub fn is_complete(&self, phase: Phase) -> bool {
+        self.once_all_have(phase, self.done[phase as usize] - 1).is_some()
     }
 
     #[inline]
@@ -165,9 +200,9 @@ impl<W: Word> Turns<W> {
     }
 
     #[inline]
-    fn once_all_have(&self, phase: Phase, turn: u64) -> Option<usize> {
+    fn once_all_have(&self, phase: Phase, turn: u64) -> Option<u64> {
         let all_have = self.done[phase as usize] > turn
             && self.others().all(|seat| self.counts[seat][phase as usize].load(Acquire) > turn);
-        all_have.then_some(turn as usize % SLOTS)
+        all_have.then_some(turn)
     }
 }

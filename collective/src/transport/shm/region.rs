@@ -25,6 +25,7 @@ const BOARDS: usize = 2;
 #[derive(Clone, Copy)]
 pub(crate) struct Geometry {
     pub seats: usize,
+    /// Without the slot's head.
     pub slot_bytes: usize,
     pub pipe_bytes: usize,
 }
@@ -48,11 +49,18 @@ impl Geometry {
         [first, first + LINE_BYTES]
     }
 
+    /// A slot starts with a head that has room for a cache line and a word for each seat. It is whole pages, because
+    /// a rank that streams through its part prefetches up to the end of a page, and would take lines from the next part.
+    #[inline]
+    pub(super) fn head_bytes(&self) -> usize {
+        (LINE_BYTES + self.seats * size_of::<u64>()).next_multiple_of(PAGE_BYTES)
+    }
+
     /// Where a board's slots start. They are in the order of the seats.
     #[inline]
     pub(super) fn slots(&self, board: usize) -> usize {
         let first = self.pipe_counts(self.seats, 0)[0].next_multiple_of(PAGE_BYTES);
-        first + board * self.seats * SLOTS * self.slot_bytes
+        first + board * self.seats * SLOTS * (self.head_bytes() + self.slot_bytes)
     }
 
     #[inline]
@@ -124,10 +132,10 @@ impl Region {
         self.processors.iter().map(|word| (word.load(Ordering::Relaxed) as usize).checked_sub(1))
     }
 
-    /// Wakes those of `seats` that sleep.
+    /// Wakes those of `seats` that sleep, if `is_news`.
     #[inline]
-    pub(super) fn notify(&self, seats: impl IntoIterator<Item = usize>) {
-        Bell::ring(&self.bells, seats, |seat| self.events[seat].set());
+    pub(super) fn notify(&self, seats: impl IntoIterator<Item = usize>, is_news: impl FnOnce() -> bool) {
+        Bell::ring(&self.bells, seats, is_news, |seat| self.events[seat].set());
     }
 }
 
