@@ -70,11 +70,11 @@ pub(crate) fn deliver<T>(
 
         let mut most_rows = sent.rows.iter().copied().max().unwrap_or(0);
         table.deal(|head, slot| {
-            stamp.put(head);
+            deal(0, slot);
             head[word(0)].copy_from_slice(&most_rows.to_ne_bytes());
             addressees()
                 .for_each(|(part, block)| head[word(1 + part)].copy_from_slice(&sent.rows[block].to_ne_bytes()));
-            deal(0, slot);
+            stamp.put(head);
         });
         let (mut rows, mut opened) = (SmallVec::<[_; 8]>::from_elem(sent.rows[block_for(me)], size), Ok(None));
         table.collect(Phase::Dealt, |slots| {

@@ -21,6 +21,9 @@ use crate::tensor::Slices;
 use crate::tensor::kernel::{Operand, Reducer, copy_and_fetch};
 use crate::transport::shm::Phase;
 
+/// How far ahead of its stores an allgather fetches its slot.
+const FETCHED_BYTES: usize = 1 << 10;
+
 type Operands<'a> = SmallVec<[Operand<'a>; 8]>;
 
 /// Tells whether all ranks have the same stamp, and if so reduces `data`.
@@ -56,8 +59,8 @@ fn small_allreduce(
     let mut agrees = true;
     sitting(mover, group, |table| {
         table.deal(|head, slot| {
-            stamp.put(head);
             data.read(all.clone(), slot);
+            stamp.put(head);
         });
         table.collect(Phase::Dealt, |slots| {
             agrees = (0..size).all(|member| member == me || stamp.starts(slots.head_of(member)));
@@ -107,10 +110,10 @@ fn reduce(
             let stamp = stamp.filter(|_| turn == 0);
             if turn < turns {
                 table.deal(|head, slot| {
-                    stamp.inspect(|stamp| stamp.put(head));
                     for (owner, share) in others() {
                         data.read(piece(share, part_bytes, turn), &mut slot[part(owner)..]);
                     }
+                    stamp.inspect(|stamp| stamp.put(head));
                 });
             }
             if let Some(stamp) = stamp {
@@ -162,7 +165,17 @@ pub(super) fn allgather(mover: &mut Mover, group: &Group, data: &mut Slices, sha
         let turns = piece_count(shares, slot_bytes);
         for turn in 0..=turns {
             if turn < turns {
-                table.deal(|_, slot| data.read(shares.get(me).map_or(0..0, |own| piece(own, slot_bytes, turn)), slot));
+                let piece_of = |member| shares.get(member).map_or(0..0, |share| piece(share, slot_bytes, turn));
+                table.deal(|_, slot| {
+                    for (place, piece) in data.pieces(piece_of(me)) {
+                        copy_and_fetch(piece, &mut slot[place], FETCHED_BYTES);
+                    }
+                    // Swapping slots helps two ranks only if both write, so in a broadcast the receiver marks each
+                    // line, and the sender loads it before it stores.
+                    if group.local.len() == 2 && piece_of(me).is_empty() {
+                        slot[..piece_of(1 - me).len()].iter_mut().step_by(SHARE_ALIGNMENT).for_each(|byte| *byte = 0);
+                    }
+                });
             }
             if turn > 0 {
                 table.collect(Phase::Dealt, |slots| {

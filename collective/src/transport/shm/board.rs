@@ -3,14 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::protocol::{Phase, Turns};
+use super::protocol::{Phase, SLOTS, Turns};
 use super::region::{Region, SharedWord};
 
 /// See [`Turns`] for the steps. All members must take the same steps, and combine parts that do not overlap.
 pub(crate) struct Board {
     region: Arc<Region>,
-    /// The offset of the first seat's first slot.
-    start: usize,
+    /// The offsets of the first seat's first head and slot.
+    heads: usize,
+    slots: usize,
+    head_bytes: usize,
     turns: Turns<SharedWord>,
 }
 
@@ -41,13 +43,14 @@ impl Board {
     /// The region's two boards. Call this once for each mapping.
     pub fn pair(region: &Arc<Region>) -> [Self; 2] {
         [0, 1].map(|index| {
-            let counts = (0..region.geometry.seats).map(|seat| region.geometry.turn_counts(index, seat));
-            let counts = counts.map(|offset| [offset, offset + size_of::<u64>()].map(|offset| region.word(offset)));
-            Self {
-                region: region.clone(),
-                start: region.geometry.slots(index),
-                turns: Turns::new(region.seat, counts.collect()),
-            }
+            let geometry = region.geometry;
+            let (heads, head_bytes) = (geometry.heads(index), geometry.head_bytes());
+            let counts = (0..geometry.seats).map(|seat| {
+                let dealt = std::array::from_fn(|slot| region.word(heads + (seat * SLOTS + slot) * head_bytes));
+                [dealt, std::array::from_fn(|_| region.word(geometry.combined(index, seat)))]
+            });
+            let turns = Turns::new(region.seat, counts.collect());
+            Self { region: region.clone(), heads, head_bytes, slots: geometry.slots(index), turns }
         })
     }
 
@@ -69,7 +72,8 @@ impl Board {
         self.turns.keep_slots(turns);
     }
 
-    /// Fills this rank's slot: its head, which says what the turn is about, and the rest. This never has to wait.
+    /// Fills this rank's head, which says what the turn is about, and its slot. Others watch the head's first cache
+    /// line, so that is best written last. This never has to wait.
     #[inline]
     pub fn deal(&mut self, fill: impl FnOnce(&mut [u8], &mut [u8])) {
         let (seat, turn) = (self.region.seat, self.turns.deal());
@@ -126,16 +130,13 @@ impl Board {
     #[inline]
     fn bytes(&self, seat: usize, turn: u64, range: Range<usize>) -> *mut [u8] {
         assert!(range.end <= self.slot_bytes());
-        self.region.bytes(self.slot_start(seat, turn) + self.region.geometry.head_bytes(), range)
+        self.region.bytes(self.slots + self.turns.slot(seat, turn) * self.slot_bytes(), range)
     }
 
+    /// Without the count. It may be used when the slot may.
     #[inline]
     fn head(&self, seat: usize, turn: u64) -> *mut [u8] {
-        self.region.bytes(self.slot_start(seat, turn), 0..self.region.geometry.head_bytes())
-    }
-
-    #[inline]
-    fn slot_start(&self, seat: usize, turn: u64) -> usize {
-        self.start + self.turns.slot(seat, turn) * (self.region.geometry.head_bytes() + self.slot_bytes())
+        let index = seat * SLOTS + turn as usize % SLOTS;
+        self.region.bytes(self.heads + index * self.head_bytes, size_of::<u64>()..self.head_bytes)
     }
 }

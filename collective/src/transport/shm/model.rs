@@ -31,7 +31,7 @@ impl Word for LoomWord {
 
 /// A host: words, data that only the protocol protects, and a way to sleep that loom can see.
 struct Host {
-    words: Vec<[LoomWord; 2]>,
+    words: Vec<[[LoomWord; SLOTS]; 2]>,
     cells: Vec<UnsafeCell<u64>>,
     bells: Vec<Bell<LoomWord>>,
     events: Vec<(Mutex<bool>, Condvar)>,
@@ -107,7 +107,7 @@ fn check(seats: usize, cells: usize, preemptions: usize, rank: fn(&Host, usize))
 #[test]
 fn a_pipe_delivers_in_order_around_its_end() {
     check(2, 2, 2, |host, seat| {
-        let [written, read] = host.words[0].clone();
+        let [written, read, ..] = host.words[0][0].clone();
         let mut end = if seat == 0 { End::writer(written, read, 2) } else { End::reader(written, read, 2) };
         for value in 1..=3 {
             let cell = host.wait(seat, || end.window().next());

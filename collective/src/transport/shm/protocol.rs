@@ -108,8 +108,9 @@ pub(crate) enum Phase {
 /// Each step returns the turn's number if it may start, and `finish` or `finish_collecting` ends it.
 pub(super) struct Turns<W> {
     seat: usize,
-    /// By seat and phase: how many turns that rank has taken through it. Only that rank writes them.
-    counts: Vec<[W; 2]>,
+    /// By seat, phase and `turn % SLOTS`: how many turns that rank had taken through the phase after the last such
+    /// turn. Only that rank writes them, and a phase's words may all be the same one.
+    counts: Vec<[[W; SLOTS]; 2]>,
     /// The seats of the members.
     pub members: SmallVec<[usize; 8]>,
     /// This rank's own counts.
@@ -121,7 +122,7 @@ pub(super) struct Turns<W> {
 
 impl<W: Word> Turns<W> {
     /// All seats are members at first.
-    pub fn new(seat: usize, counts: Vec<[W; 2]>) -> Self {
+    pub fn new(seat: usize, counts: Vec<[[W; SLOTS]; 2]>) -> Self {
         Self { seat, members: (0..counts.len()).collect(), counts, done: [0; 2], collected: 0, kept: 0..0 }
     }
 
@@ -176,8 +177,9 @@ impl<W: Word> Turns<W> {
 
     #[inline]
     pub fn finish(&mut self, phase: Phase) {
+        let turn = self.done[phase as usize];
         self.done[phase as usize] += 1;
-        self.counts[self.seat][phase as usize].store(self.done[phase as usize], Release);
+        self.count(self.seat, phase, turn).store(turn + 1, Release);
     }
 
     /// Whether all members have done the step that this rank has just finished, which is all that anyone waits for.
@@ -200,9 +202,14 @@ impl<W: Word> Turns<W> {
     }
 
     #[inline]
+    fn count(&self, seat: usize, phase: Phase, turn: u64) -> &W {
+        &self.counts[seat][phase as usize][turn as usize % SLOTS]
+    }
+
+    #[inline]
     fn once_all_have(&self, phase: Phase, turn: u64) -> Option<u64> {
         let all_have = self.done[phase as usize] > turn
-            && self.others().all(|seat| self.counts[seat][phase as usize].load(Acquire) > turn);
+            && self.others().all(|seat| self.count(seat, phase, turn).load(Acquire) > turn);
         all_have.then_some(turn)
     }
 }

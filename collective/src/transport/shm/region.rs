@@ -21,11 +21,10 @@ const PAGE_BYTES: usize = 4096;
 /// One board for the whole host, and one for groups that are only part of it.
 const BOARDS: usize = 2;
 
-/// The sizes that fix a region's layout: first the words, then each rank's slots, then the pipes.
+/// The sizes that fix a region's layout: first the words, then each rank's heads and slots, then the pipes.
 #[derive(Clone, Copy)]
 pub(crate) struct Geometry {
     pub seats: usize,
-    /// Without the slot's head.
     pub slot_bytes: usize,
     pub pipe_bytes: usize,
 }
@@ -39,28 +38,32 @@ impl Geometry {
         self.bell(seat) + LINE_BYTES / 2
     }
 
-    pub(super) fn turn_counts(&self, board: usize, seat: usize) -> usize {
+    /// Where the count of turns that a seat has combined lies.
+    pub(super) fn combined(&self, board: usize, seat: usize) -> usize {
         self.bell(self.seats) + (board * self.seats + seat) * LINE_BYTES
     }
 
     /// The count of bytes written and the count of bytes read.
     pub(super) fn pipe_counts(&self, from: usize, to: usize) -> [usize; 2] {
-        let first = self.turn_counts(BOARDS, 0) + (from * self.seats + to) * 2 * LINE_BYTES;
+        let first = self.combined(BOARDS, 0) + (from * self.seats + to) * 2 * LINE_BYTES;
         [first, first + LINE_BYTES]
     }
 
-    /// A slot starts with a head that has room for a cache line and a word for each seat. It is whole pages, because
-    /// a rank that streams through its part prefetches up to the end of a page, and would take lines from the next part.
-    #[inline]
+    /// A head starts with the count of turns dealt, so the rest of that cache line arrives with the news. It has room
+    /// for a line and a word for each seat.
     pub(super) fn head_bytes(&self) -> usize {
-        (LINE_BYTES + self.seats * size_of::<u64>()).next_multiple_of(PAGE_BYTES)
+        (LINE_BYTES + self.seats * size_of::<u64>()).next_multiple_of(LINE_BYTES)
     }
 
-    /// Where a board's slots start. They are in the order of the seats.
-    #[inline]
+    /// Where a board's heads start. They are in the order of the seats.
+    pub(super) fn heads(&self, board: usize) -> usize {
+        self.pipe_counts(self.seats, 0)[0] + board * self.seats * SLOTS * self.head_bytes()
+    }
+
+    /// The same for its slots. They start on pages, because a rank that streams through its part prefetches up to the
+    /// end of a page, and would take lines from the next part.
     pub(super) fn slots(&self, board: usize) -> usize {
-        let first = self.pipe_counts(self.seats, 0)[0].next_multiple_of(PAGE_BYTES);
-        first + board * self.seats * SLOTS * (self.head_bytes() + self.slot_bytes)
+        self.heads(BOARDS).next_multiple_of(PAGE_BYTES) + board * self.seats * SLOTS * self.slot_bytes
     }
 
     #[inline]
