@@ -80,8 +80,7 @@ class Commands:
         raise ValueError(f"no contender is called {name!r}")
 
     def _sirtaki_run(self, job: Job, *variables: str) -> list[str]:
-        timeline = self.scratch / "timeline.json" if job.timeline else ""
-        variables += (f"SIRTAKI_ALGORITHM={job.algorithm}", f"SIRTAKI_TIMELINE={timeline}")
+        variables += (f"SIRTAKI_ALGORITHM={job.algorithm}",)
         run = [f"{self.binaries}/sirtaki", "run", *placement(job)]
         return [*run, *(f"--env={variable}" for variable in variables), "--"]
 
@@ -93,6 +92,8 @@ class Commands:
         return shared_flags(job) + self._workload(job)
 
     def _torch_script(self, job: Job, library: str) -> list[str]:
+        if job.suite == "timeline":
+            return [f"{HERE}/timeline_cost.py", str(WORKLOADS["resnet50"]), f"{self.scratch}/timeline.json"]
         return [f"{HERE}/torch_{'training' if job.suite == 'mlp' else 'allreduce'}.py", library, *self._workload(job)]
 
     def _workload(self, job: Job) -> list[str]:

@@ -46,7 +46,7 @@ class Job:
     """One run of one program. Equal jobs are run once in each round, however many rows need them."""
 
     contender: str
-    suite: str = "sizes"  # or `mlp`, `connections`, or a workload
+    suite: str = "sizes"  # or `mlp`, `connections`, `timeline`, or a workload
     layout: Layout = Layout()
     op: str = "allreduce"
     sizes: tuple[int, ...] = SIZES  # in bytes of f32, whatever the type
@@ -55,7 +55,6 @@ class Job:
     dtype: str = "f32"
     compression: str = "none"
     algorithm: str = "auto"
-    timeline: bool = False
 
     def described(self, *names: str) -> str:
         """The contender, and those of the named fields that do not have their defaults."""

@@ -31,11 +31,11 @@ def print_table(title: str, columns: Columns, ratios: Columns) -> None:
 
 def columns_of(jobs: list[Job], times: Times) -> Columns:
     """Jobs whose cases differ share a column."""
-    names = ["dtype", "compression", "algorithm", "timeline"]
+    names = ["dtype", "compression", "algorithm"]
     names += ["layout"] if len({job.layout for job in jobs}) > 1 else []
     columns: Columns = {}
     for job in jobs:
-        is_own_case = job.suite in ("sizes", "mlp", "connections", *WORKLOADS)
+        is_own_case = job.suite in ("sizes", "mlp", "connections", "timeline", *WORKLOADS)
         name = job.described(*names) if is_own_case else job.described("suite", *names)
         columns.setdefault(name, {}).update(typical(times, job))
     return columns

@@ -11,7 +11,10 @@ MPIS = ("openmpi4", "openmpi5", "mpich", "intelmpi")
 
 @dataclass(frozen=True)
 class Comparison:
-    """In each case, how many times as fast `ours` is as the fastest of `rivals`, or for a cost how many times as slow."""
+    """In each case, how many times as fast `ours` is as the fastest of `rivals`, or for a cost how many times as slow.
+
+    With no rivals, `ours` has measured that ratio itself.
+    """
 
     title: str
     ours: list[Job]
@@ -25,7 +28,7 @@ class Comparison:
         rivals, ratios = [typical(times, job) for job in self.rivals], {}
         for job in self.ours:
             for case, ours in typical(times, job).items():
-                if theirs := [rival[case] for rival in rivals if case in rival]:
+                if theirs := [rival[case] for rival in rivals if case in rival] if rivals else [1.0]:
                     ratios[case] = self.factor * (ours / min(theirs) if self.is_cost else min(theirs) / ours)
         return ratios
 
@@ -94,14 +97,11 @@ def collective(op: str) -> Comparison:
 
 
 def cost_model(title: str, *jobs: Job) -> Comparison:
-    # With one rank on each host the hierarchical schedule is the ring.
-    algorithms = ["ring", "halving-doubling", *(["hierarchical"] if jobs[0].layout.ranks_per_host > 1 else [])]
+    # On one host the hierarchical schedule is the default, and with one rank on each host it is the ring.
+    has_levels = jobs[0].layout.hosts > 1 and jobs[0].layout.ranks_per_host > 1
+    algorithms = ["ring", "halving-doubling", *(["hierarchical"] if has_levels else [])]
     forced = [replace(job, algorithm=algorithm) for job in jobs for algorithm in algorithms]
     return Comparison(f"{title}: time against the best", list(jobs), forced, each=1.1, is_cost=True)
-
-
-def timeline(job: Job) -> Comparison:
-    return Comparison(f"{job.suite}: time against none", [replace(job, timeline=True)], [job], each=1.02, is_cost=True)
 
 
 def connections() -> list[Comparison]:
@@ -156,7 +156,9 @@ ROWS = {
         ],
     ),
     "timeline": Row(
-        "The cost of the timeline", [timeline(Job("coordinator", "resnet50")), timeline(Job("on-gloos-torch", "mlp"))]
+        "The cost of the timeline",
+        [Comparison("time against none", [Job("on-gloos-torch", "timeline")], [], each=1.02, is_cost=True)],
+        unit="Ratios",
     ),
     "connections": Row(
         "Up to 64 processes in 16 namespaces, with checked results",

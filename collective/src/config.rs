@@ -182,6 +182,7 @@ impl Config {
     }
 
     /// This machine's address on [`interface`](Self::interface), if one is set.
+    #[doc(hidden)]
     pub fn interface_address(&self) -> Result<Option<IpAddr>> {
         let Some(wanted) = &self.interface else { return Ok(None) };
         let interfaces = if_addrs::get_if_addrs().or_could_not("list the network interfaces")?;

@@ -35,6 +35,12 @@ fn variable(pod: &Value, name: &str) -> Option<Value> {
 }
 
 #[test]
+fn a_job_of_fixed_size_keeps_checkpoints_on_its_claim_too() {
+    let job = &objects("train --image i --workers 2 --checkpoints c -- train", &[])[0];
+    assert_eq!(variable(&job["spec"]["template"]["spec"], "SIRTAKI_CHECKPOINT_DIR").unwrap(), "/checkpoints/train");
+}
+
+#[test]
 fn a_master_gets_the_workers_settings_but_not_their_resources_or_secrets() {
     let flags = "train --image i --min-workers 2 --max-workers 8 --gpus 4 --checkpoints c --node-selector spot=yes
                  --master-node-selector spot=no -e SIRTAKI_PEER_TIMEOUT=5 --secret-env s:KEY -- train";

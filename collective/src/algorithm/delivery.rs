@@ -25,7 +25,7 @@ pub(crate) struct Blocks<'a> {
 }
 
 /// `open` gets the number of rows that each rank sends here. `take` then gets every byte of those blocks once: an
-/// offset, and the piece of each rank's block that starts there. Returns `None`, having called neither, if the stamps
+/// offset, and the piece of each rank's block that starts there, of which some may be empty. Returns `None`, having called neither, if the stamps
 /// differ. The group must have several ranks.
 #[inline]
 pub(crate) fn deliver<T>(
@@ -65,7 +65,9 @@ pub(crate) fn deliver<T>(
                     false => &slots.of(from)[part_for(from, me) * part_bytes..][..piece.len()],
                 });
             }
-            take(result, turn * part_bytes, &pieces);
+            if pieces.iter().any(|piece| !piece.is_empty()) {
+                take(result, turn * part_bytes, &pieces);
+            }
         };
 
         let mut most_rows = sent.rows.iter().copied().max().unwrap_or(0);

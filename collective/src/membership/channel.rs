@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::activity::{Activity, Blocked};
 use super::bookmark::Bookmark;
 use super::job::{ChannelId, Job, Purpose};
+use super::placement::Placement;
 use crate::config::TransportKind;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::os::{self, Event, readable};
@@ -27,8 +28,9 @@ const PATIENT_YIELD: Duration = Duration::from_millis(2);
 /// A yield that takes this long has given a whole time slice to a thread that computes. Waits then go straight to sleep
 /// for a while, since a thread that is woken gets the processor back at once.
 const HOGGED: Duration = Duration::from_millis(1);
-/// After this many yields in a row that let another thread run, that thread is taken to be a rank.
-const LONG_YIELDS: u32 = 16;
+/// How much of that while crowded ranks let pass. The thread is then often just a peer, and sleeping makes each of their
+/// turns several times as long.
+const CROWDED_TOLERANCE: Duration = Duration::from_millis(100);
 /// Spins between two looks at the clock.
 const SPINS_PER_CLOCK: u32 = 32;
 /// The longest sleep in an in-order call, since a rank that leaves wakes nobody.
@@ -79,9 +81,9 @@ pub(crate) struct Channel {
     boards: Option<[Board; 2]>,
     /// Whether this machine has more ranks than processors, so that spinning keeps a peer from running.
     pub is_crowded: bool,
-    no_yield_until: Option<Instant>,
-    /// How many yields in a row have let another thread run.
-    long_yields: u32,
+    /// Each hogged yield moves this on by ten times its length.
+    hogged_until: Instant,
+    placement: Placement,
     /// Whether waits put off sleeping for longer.
     pub is_patient: bool,
     wait: Wait,
@@ -103,8 +105,8 @@ impl Channel {
             remote: None,
             boards: None,
             is_crowded: roster.is_crowded(job.rank),
-            no_yield_until: None,
-            long_yields: 0,
+            hogged_until: Instant::now(),
+            placement: Placement::new(roster, job.rank),
             is_patient: false,
             wait: Wait::default(),
             bookmark: Bookmark::default(),
@@ -299,17 +301,16 @@ impl Channel {
         }
         let waited = now - *self.wait.since.get_or_insert(now);
         let patience = if self.is_patient && !self.is_crowded { PATIENT_YIELD } else { YIELD };
+        let tolerance = if self.is_crowded { CROWDED_TOLERANCE } else { Duration::ZERO };
         if !self.is_crowded && waited < SPIN {
             self.wait.spins = 0;
-        } else if waited < patience && self.no_yield_until.is_none_or(|until| now > until) {
+        } else if waited < patience && self.hogged_until <= now + tolerance {
             std::thread::yield_now();
             let away = now.elapsed();
-            self.no_yield_until = (away > HOGGED).then(|| now + 10 * away.min(10 * HOGGED));
-            // A yield that takes long has let another thread run on this processor.
-            self.long_yields = if away > SPIN / 2 && !self.is_crowded { self.long_yields + 1 } else { 0 };
-            if self.long_yields > 0 {
-                self.find_own_processor();
+            if away > HOGGED {
+                self.hogged_until = self.hogged_until.max(now) + 10 * away.min(10 * HOGGED);
             }
+            self.placement.after_yield(now, away, self.local.as_ref());
         } else if !self.wait.is_armed {
             self.wait.is_armed = true;
             self.transports().for_each(|transport| transport.arm());
@@ -321,19 +322,6 @@ impl Channel {
             self.disarm();
         }
         Ok(())
-    }
-
-    /// Linux puts threads that wake each other on one processor and is slow to part them, while each exchange costs a
-    /// thread switch. Ranks that share memory see where the others are. Those that share only a machine, as pods may,
-    /// have to guess, and again only the later of two moves.
-    fn find_own_processor(&mut self) {
-        self.local.iter().for_each(Pipes::avoid_neighbours);
-        if self.long_yields == LONG_YIELDS {
-            self.long_yields = 0;
-            if self.job.roster.follows_another_host_on_its_machine(self.job.rank) {
-                os::move_thread_off([rustix::thread::sched_getcpu()].into_iter());
-            }
-        }
     }
 
     fn sleep(&self, waited: Duration, nudge: Option<&Nudge>, timeout: Option<Duration>) {

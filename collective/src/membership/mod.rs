@@ -14,6 +14,7 @@ mod meeting;
 mod monitor;
 #[cfg(feature = "mpi")]
 mod mpi_meeting;
+mod placement;
 mod rendezvous;
 mod roster;
 mod tf_config;

@@ -39,9 +39,8 @@ impl Member {
         let boot =
             std::fs::read_to_string("/proc/sys/kernel/random/boot_id").or_could_not("read the kernel's boot id")?;
         let namespace = std::fs::metadata("/proc/thread-self/ns/net").or_could_not("find the network namespace")?.ino();
-        let allowed = rustix::thread::sched_getaffinity(None).ok();
         let mut processors = [0; 2];
-        for cpu in (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_none_or(|set| set.is_set(cpu))) {
+        for cpu in crate::os::processors() {
             processors[cpu / 128 % 2] |= 1 << (cpu % 128);
         }
         let digest = |text: String| bytemuck::pod_read_unaligned(&blake3::hash(text.as_bytes()).as_bytes()[..8]);
@@ -162,12 +161,6 @@ impl Roster {
         let here = || self.members.iter().filter(|member| member.machine == self.member(rank).machine);
         let processors = [0, 1].map(|half| here().fold(0, |all, member| all | member.processors[half]).count_ones());
         here().count() > processors.iter().sum::<u32>() as usize
-    }
-
-    /// Whether an earlier rank has the machine of `rank`, but another host.
-    pub fn follows_another_host_on_its_machine(&self, rank: Rank) -> bool {
-        let me = self.member(rank);
-        self.members[..rank.index()].iter().any(|other| other.machine == me.machine && other.host != me.host)
     }
 
     pub fn topology(&self, rank: Rank) -> Topology {

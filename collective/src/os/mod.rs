@@ -32,11 +32,18 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<
     std::thread::Builder::new().name(name.into()).spawn(work).or_could_not(format_args!("start the thread {name}"))
 }
 
-/// Moves this thread to another of the processors that it may run on, and leaves it free to run on all of them.
-pub(crate) fn move_thread_off(processors: impl Iterator<Item = usize>) {
+/// Those that this thread may run on, ascending.
+pub(crate) fn processors() -> Vec<usize> {
+    // This fails only on a machine with more processors than a set holds.
+    let allowed = sched_getaffinity(None).ok();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_none_or(|set| set.is_set(cpu))).collect()
+}
+
+/// Moves this thread to a wanted one of the processors that it may run on, and leaves it free to run on all of them.
+pub(crate) fn move_thread(is_wanted: impl Fn(usize) -> bool) {
     let Ok(allowed) = sched_getaffinity(None) else { return };
-    let mut rest = allowed;
-    processors.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| rest.unset(cpu));
+    let mut rest = CpuSet::new();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu) && is_wanted(cpu)).for_each(|cpu| rest.set(cpu));
     if rest.count() > 0 && sched_setaffinity(None, &rest).is_ok() {
         // Fails only if the process has been confined further meanwhile, and the kernel then keeps it within that.
         _ = sched_setaffinity(None, &allowed);

@@ -51,7 +51,7 @@ pub struct Spec {
     /// A PersistentVolumeClaim to mount at /data, read-only
     #[arg(long, value_name = "CLAIM", value_parser = object_name)]
     data: Option<String>,
-    /// A PersistentVolumeClaim to mount at /checkpoints; an elastic job resumes from /checkpoints/NAME
+    /// A PersistentVolumeClaim to mount at /checkpoints; SIRTAKI_CHECKPOINT_DIR is then /checkpoints/NAME
     #[arg(long, value_name = "CLAIM", value_parser = object_name)]
     checkpoints: Option<String>,
     /// A PersistentVolumeClaim to mount elsewhere

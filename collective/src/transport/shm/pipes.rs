@@ -38,7 +38,7 @@ impl Pipes {
         let taken: Vec<_> = self.region.swap_processors(here).collect();
         // Only the later of the two moves, or they would move together.
         if taken[..self.region.seat].contains(&Some(here)) {
-            os::move_thread_off(taken.into_iter().flatten());
+            os::move_thread(|processor| !taken.contains(&Some(processor)));
             _ = self.region.swap_processors(rustix::thread::sched_getcpu());
         }
     }

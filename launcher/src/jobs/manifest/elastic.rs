@@ -6,9 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sirtaki::Token;
 
-use super::template::{
-    checkpoint_variable, from_field, program, server, settings, steady_pod, token_variable, variables, worker,
-};
+use super::template::{from_field, program, server, settings, steady_pod, token_variable, variables, worker};
 use super::{drop_unset, metadata, service, token_secret};
 use crate::jobs::RBAC;
 use crate::jobs::master::{MASTER_COMMAND, PORT, server_host};
@@ -97,7 +95,7 @@ fn server_template(spec: &Spec) -> Value {
 fn shared_variables(spec: &Spec) -> impl Iterator<Item = Value> {
     let addresses = (0..spec.servers()).map(|index| format!("{}.{}:{PORT}", server_host(&spec.name, index), spec.name));
     let servers = json!({"name": "SIRTAKI_SERVERS", "value": Vec::from_iter(addresses).join(",")});
-    [token_variable(spec)].into_iter().chain(checkpoint_variable(spec)).chain((spec.servers() > 0).then_some(servers))
+    [token_variable(spec)].into_iter().chain((spec.servers() > 0).then_some(servers))
 }
 
 fn master_name(spec: &Spec) -> String {

@@ -104,7 +104,8 @@ pub fn variables(spec: &Spec) -> Vec<Value> {
     let default = Some(START_TIMEOUT).filter(|(name, _)| !spec.variable_names().any(|own| own == *name));
     let plain = default.into_iter().chain(spec.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     let plain = plain.map(|(name, value)| json!({"name": name, "value": literal(value)}));
-    plain.chain(spec.secret_env.iter().map(|(secret, key)| from_secret(key, secret, key))).collect()
+    let secret = spec.secret_env.iter().map(|(secret, key)| from_secret(key, secret, key));
+    checkpoint_variable(spec).into_iter().chain(plain).chain(secret).collect()
 }
 
 pub fn token_variable(spec: &Spec) -> Value {
@@ -112,7 +113,7 @@ pub fn token_variable(spec: &Spec) -> Value {
 }
 
 /// Each job has its own folder on the claim, unless the user has named one.
-pub fn checkpoint_variable(spec: &Spec) -> Option<Value> {
+fn checkpoint_variable(spec: &Spec) -> Option<Value> {
     let mount = spec.checkpoint_mount().filter(|_| !spec.variable_names().any(|name| name == CHECKPOINT_VARIABLE))?;
     Some(json!({"name": CHECKPOINT_VARIABLE, "value": format!("{}/{}", mount.path, spec.name)}))
 }

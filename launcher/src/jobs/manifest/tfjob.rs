@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::metadata;
-use super::template::{checkpoint_variable, program, server, settings, token_variable, variables, worker};
+use super::template::{program, server, settings, token_variable, variables, worker};
 use crate::jobs::spec::Spec;
 use crate::pods::ROLE_LABEL;
 
 pub fn job(spec: &Spec) -> Value {
-    let own = || [token_variable(spec)].into_iter().chain(checkpoint_variable(spec));
+    let own = || [token_variable(spec)].into_iter();
     let trainer = worker(spec, program(spec), own().chain(variables(spec)).collect());
     // `ExitCode` replaces a pod that a signal has ended. A rank that started again would find no job to join.
     let restart = if spec.servers() > 0 { "ExitCode" } else { "Never" };
