@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import random
 import re
 import shlex
 import subprocess
@@ -39,15 +40,16 @@ def run(job: Job, commands: Commands, seconds: int) -> dict[str, float] | None:
 
 def measure(jobs: list[Job], commands: Commands, rounds: int, seconds: int, file: Path) -> list[Job]:
     """Keeps the times in `file` as they come. Returns the jobs that failed, which are not tried again."""
-    # Jobs that are compared with each other run close together.
+    # Jobs that are compared with each other run close together, in a new order each round, since a run's speed can
+    # depend on the one before it.
     groups: dict[object, list[Job]] = {}
     for job in dict.fromkeys(jobs):
         groups.setdefault((job.layout, job.suite, job.op), []).append(job)
     times: Times = {}
-    failed = []
+    failed, order = [], random.Random(0)
     file.write_text(json.dumps(times))
     for number in range(1, rounds + 1):
-        for job in (job for group in groups.values() for job in group):
+        for job in (job for group in groups.values() for job in order.sample(group, len(group))):
             # A count is not noisy.
             if job in failed or (job.suite == "connections" and number > 1):
                 continue

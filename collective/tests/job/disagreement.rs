@@ -61,6 +61,30 @@ fn in_order_calls_that_differ_fail_everywhere_and_change_nothing() {
     });
 }
 
+/// Within a host, data travels with the stamps, and two ranks swap their slots from time to time.
+#[test]
+fn long_calls_that_differ_leave_the_ranks_in_step() {
+    for size in [2, 3] {
+        with_communicators(size, move |mut comm| {
+            let (rank, len) = (comm.rank(), 600_000);
+            let original = vec![rank as u32 + 1; len];
+            for round in 0..9 {
+                let mut values = original.clone();
+                let outcome = match round % 3 {
+                    _ if rank > 0 => comm.allreduce(&mut values, Op::Sum),
+                    0 => comm.allreduce(&mut values[1..], Op::Sum),
+                    1 => comm.reducescatter(&values, Op::Sum).map(drop),
+                    _ => comm.allgather(&values).map(drop),
+                };
+                assert_fails(outcome, Mismatch, "differ");
+                assert!(values == original);
+                comm.allreduce(&mut values, Op::Sum).unwrap();
+                assert!(values == vec![(size * (size + 1) / 2) as u32; len]);
+            }
+        });
+    }
+}
+
 #[test]
 fn wrong_arguments_on_one_rank_fail_that_call_on_all() {
     with_communicators(3, |mut comm| {
