@@ -48,7 +48,7 @@ fn the_chart_makes_what_submit_makes_and_its_options_are_valid() {
         });
         let flags = format!(
             "--kind {kind} --workers 2 --gpus {gpus} --cpu 8 --memory 8000000000 --secret-env s:KEY
-             --node-selector big=true --data d --checkpoints c --service-account me
+             --node-selector big=true --data d --volume c:/checkpoints --service-account me
              --label app.kubernetes.io/managed-by=Helm --dry-run -e"
         );
         let mut submit = ns.submitter(&format!("submit mnist {IMAGE} {flags}"));
