@@ -1,6 +1,7 @@
 //! Estimates how long each schedule takes. It measures nothing, so all ranks and all runs choose alike.
 
 use super::group::Group;
+use crate::tensor::DType;
 
 /// One message between hosts, and one byte at 10 Gbit/s. Only their ratio matters.
 const MESSAGE_SECONDS: f64 = 30e-6;
@@ -11,7 +12,8 @@ const UNPIPELINED: f64 = 1.1;
 
 /// Up to this many bytes from all other ranks of a host, reading them all beats a second wait.
 const SMALL_HOST_BYTES: usize = 4 << 10;
-/// The same for two ranks, whose slots never have to be taken back from a reader.
+/// The same for two ranks, whose slots never have to be taken back from a reader. It is not for 16-bit floats, which
+/// take longer to convert than to move.
 const SMALL_PAIR_BYTES: usize = 32 << 10;
 /// The same where ranks outnumber processors, so that a wait is a round of thread switches.
 const SMALL_CROWDED_BYTES: usize = 128 << 10;
@@ -24,11 +26,11 @@ pub(crate) const MAX_SMALL_BYTES: usize = 64 << 10;
 
 /// Whether every rank of a host should reduce the whole buffer, which takes one wait and moves the most bytes.
 #[inline]
-pub(super) fn is_small_in_host(ranks: usize, bytes: usize, is_crowded: bool) -> bool {
+pub(super) fn is_small_in_host(ranks: usize, bytes: usize, dtype: DType, is_crowded: bool) -> bool {
     bytes * (ranks - 1)
         <= match ranks {
             _ if is_crowded => SMALL_CROWDED_BYTES,
-            2 => SMALL_PAIR_BYTES,
+            2 if !matches!(dtype, DType::F16 | DType::BF16) => SMALL_PAIR_BYTES,
             _ => SMALL_HOST_BYTES,
         }
 }

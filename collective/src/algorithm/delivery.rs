@@ -25,8 +25,8 @@ pub(crate) struct Blocks<'a> {
 }
 
 /// `open` gets the number of rows that each rank sends here. `take` then gets every byte of those blocks once: an
-/// offset, and the piece of each rank's block that starts there, of which some may be empty. Returns `None`, having called neither, if the stamps
-/// differ. The group must have several ranks.
+/// offset, and the piece of each rank's block that starts there, of which some may be empty. Returns `None`, having called
+/// neither, if the stamps differ. The group must have several ranks.
 #[inline]
 pub(crate) fn deliver<T>(
     mover: &mut Mover,

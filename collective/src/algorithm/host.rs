@@ -36,7 +36,7 @@ pub(super) fn allreduce(
     reducer: &Reducer,
 ) -> Result<bool> {
     let (all, size) = (0..data.bytes(), group.local.len());
-    if cost::is_small_in_host(size, all.len(), mover.channel.is_crowded)
+    if cost::is_small_in_host(size, all.len(), reducer.dtype, mover.channel.is_crowded)
         && all.len() <= mover.channel.board(true).slot_bytes()
     {
         return small_allreduce(mover, group, stamp, data, reducer);

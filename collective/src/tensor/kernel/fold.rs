@@ -166,6 +166,9 @@ impl<T: Lane, F: Fn(T::Number, T::Number) -> T::Number, const BLOCK: usize> Kern
         let (pass, combine) = self;
         // Two ranks are common, and their pointers then stay in registers.
         let done = match (pass.inputs, pass.targets) {
+            (&[a, b], &[c]) => {
+                Pass::<T, BLOCK> { inputs: &[a, b], targets: &[c], ..pass }.blocks::<BLOCK>(isa, 0, &combine)
+            }
             (&[a, b], &[c, d]) => {
                 Pass::<T, BLOCK> { inputs: &[a, b], targets: &[c, d], ..pass }.blocks::<BLOCK>(isa, 0, &combine)
             }
