@@ -5,10 +5,13 @@
 
 use std::mem::MaybeUninit;
 
-use super::isa::{Isa, Kernel, Level, fetch};
+use super::cache::{LEAD_BYTES, borrow, claim, fetch, start_claiming};
+use super::isa::{Isa, Kernel, Level};
 
 /// Below this glibc uses vectors too, and has better tails.
 const SHORT_BYTES: usize = 2048;
+
+const CHUNK_BYTES: usize = 128;
 
 /// `target.copy_from_slice(source)`
 #[inline]
@@ -48,10 +51,20 @@ impl Kernel for Copy<'_> {
         // Stores that straddle cache lines cost more than loads that do.
         let head = self.1.as_ptr().align_offset(64);
         let ((source_head, source), (target_head, target)) = (self.0.split_at(head), self.1.split_at_mut(head));
+        let claiming = start_claiming([target.as_ptr().cast()], target.len()) / CHUNK_BYTES;
         let ((sources, source_tail), (targets, target_tail)) =
-            (source.as_chunks::<128>(), target.as_chunks_mut::<128>());
+            (source.as_chunks::<CHUNK_BYTES>(), target.as_chunks_mut::<CHUNK_BYTES>());
         target_head.copy_from_slice(source_head);
-        let chunks = sources.iter().zip(targets);
+        let (first_targets, targets) = targets.split_at_mut(claiming);
+        for (source, target) in sources.iter().zip(first_targets) {
+            copy_chunk(source, target);
+            claim(target.as_ptr().wrapping_add(LEAD_BYTES).cast(), CHUNK_BYTES);
+            borrow(source.as_ptr().wrapping_add(LEAD_BYTES).cast(), CHUNK_BYTES);
+            if self.2 > 0 {
+                fetch(target.as_ptr().wrapping_add(self.2).cast(), CHUNK_BYTES);
+            }
+        }
+        let chunks = sources[claiming..].iter().zip(targets);
         match self.2 {
             0 => {
                 for (source, target) in chunks {
@@ -61,7 +74,7 @@ impl Kernel for Copy<'_> {
             ahead => {
                 for (source, target) in chunks {
                     copy_chunk(source, target);
-                    fetch(target.as_ptr().wrapping_add(ahead).cast(), size_of_val(target));
+                    fetch(target.as_ptr().wrapping_add(ahead).cast(), CHUNK_BYTES);
                 }
             }
         }

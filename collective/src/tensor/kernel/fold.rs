@@ -6,7 +6,8 @@ use std::mem::MaybeUninit;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use super::isa::{Isa, Kernel, Level, fetch};
+use super::cache::{LEAD_BYTES, claim, fetch, start_claiming};
+use super::isa::{Isa, Kernel, Level};
 use super::lane::{Lane, Number, map};
 use crate::tensor::{DType, Op};
 
@@ -121,7 +122,7 @@ impl Reducer {
 
         let bytes = operands[0].bytes;
         assert!(bytes.is_multiple_of(size_of::<T>()) && operands.iter().all(|operand| operand.bytes == bytes));
-        let (mut inputs, mut targets, mut fetched) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new(), None);
+        let (mut inputs, mut targets, mut fetched) = (SmallVec::<[_; 8]>::new(), SmallVec::<[*mut T; 8]>::new(), None);
         for operand in &*operands {
             if operand.ranks > 0 {
                 inputs.push((operand.start.cast_const().cast(), Number::from_f64(weight(operand))));
@@ -137,6 +138,7 @@ impl Reducer {
             inputs: &inputs,
             targets: &targets,
             fetched,
+            claiming: start_claiming(targets.iter().map(|target| target.cast_const().cast()), bytes) / size_of::<T>(),
             len: bytes / size_of::<T>(),
             scale: scale.map(Number::from_f64),
         };
@@ -156,6 +158,8 @@ struct Pass<'a, T: Lane, const BLOCK: usize> {
     targets: &'a [*mut T],
     /// Where to fetch from, which may be anywhere.
     fetched: Option<*const T>,
+    /// Up to this element, the lines ahead of the targets are claimed.
+    claiming: usize,
     len: usize,
     scale: Option<T::Number>,
 }
@@ -205,6 +209,11 @@ impl<T: Lane, const BLOCK: usize> Pass<'_, T, BLOCK> {
             for target in self.targets {
                 // SAFETY: `at + N <= len`, the targets are borrowed mutably, and this block of each has been read.
                 unsafe { target.add(at).cast::<[T; N]>().write_unaligned(result) };
+            }
+            if N == BLOCK && at + N <= self.claiming {
+                for target in self.targets {
+                    claim(target.wrapping_add(at).wrapping_byte_add(LEAD_BYTES).cast(), size_of::<[T; N]>());
+                }
             }
             if let Some(start) = self.fetched {
                 fetch(start.wrapping_add(at).cast(), size_of::<[T; N]>());

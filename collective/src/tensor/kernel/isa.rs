@@ -31,20 +31,6 @@ pub(super) fn nearest_bf16(value: f32) -> u32 {
     if value.is_nan() { quiet_nan } else { to_nearest_even }
 }
 
-/// Starts to bring memory into the second-level cache. It need not exist.
-#[inline(always)]
-pub(super) fn fetch(start: *const u8, bytes: usize) {
-    for line in (0..bytes).step_by(64).map(|offset| start.wrapping_add(offset)) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has the instruction, and it never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast());
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = line;
-    }
-}
-
 /// A loop to compile once for each instruction set. `run` and all that it calls must be `#[inline(always)]`.
 pub(super) trait Kernel {
     fn run(self, isa: impl Isa);

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod adasum;
+mod cache;
 mod convert;
 mod copy;
 mod descent;
@@ -14,6 +15,7 @@ mod lane;
 mod tests;
 
 pub(crate) use adasum::Products;
+pub(crate) use cache::claims_lines;
 pub(crate) use convert::Wire;
 #[cfg(feature = "mpi")]
 pub(crate) use convert::convert_floats;
