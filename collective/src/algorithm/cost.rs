@@ -1,5 +1,7 @@
 //! Estimates how long each schedule takes. It measures nothing, so all ranks and all runs choose alike.
 
+use std::ops::Range;
+
 use super::group::Group;
 use crate::tensor::DType;
 
@@ -17,6 +19,9 @@ const SMALL_HOST_BYTES: usize = 4 << 10;
 const SMALL_PAIR_BYTES: usize = 32 << 10;
 /// The same where ranks outnumber processors, so that a wait is a round of thread switches.
 const SMALL_CROWDED_BYTES: usize = 128 << 10;
+
+/// A turn of an allgather with less than this costs more than starting early saves.
+const MIN_GATHERED_BYTES: usize = 16 << 10;
 
 /// How much of a host's data may be expected in its last-level cache.
 const CACHED_BYTES: usize = 12 << 20;
@@ -38,6 +43,14 @@ pub(super) fn is_small_in_host(ranks: usize, bytes: usize, dtype: DType, is_crow
 /// Whether the buffers of a host's ranks are so short that prefetching them costs more than it saves.
 pub(super) fn fits_cache(ranks: usize, bytes: usize) -> bool {
     bytes * ranks <= CACHED_BYTES
+}
+
+/// How much of its share a rank of a host should deal in one turn of an allgather, if it fits. The others can start
+/// only when the first piece is there, but among crowded ranks each turn costs a round of thread switches.
+#[inline]
+pub(super) fn gathered_piece_bytes(shares: &[Range<usize>], is_crowded: bool) -> usize {
+    let longest = shares.iter().map(Range::len).max().unwrap_or(0);
+    if is_crowded { usize::MAX } else { (longest / 8).max(MIN_GATHERED_BYTES).next_power_of_two() }
 }
 
 /// Whether every rank should reduce the whole buffer between hosts too.

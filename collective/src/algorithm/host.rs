@@ -18,7 +18,7 @@ use super::table::sitting;
 use super::{SHARE_ALIGNMENT, cost, piece, piece_count, share};
 use crate::error::Result;
 use crate::tensor::Slices;
-use crate::tensor::kernel::{Operand, Reducer, copy_and_fetch};
+use crate::tensor::kernel::{Operand, Reducer, claims_lines, copy_and_fetch};
 use crate::transport::shm::Phase;
 
 /// How far ahead of its stores an allgather fetches its slot.
@@ -159,32 +159,68 @@ fn reduce(
 
 /// The first `shares.len()` ranks of the host have a share each.
 pub(super) fn allgather(mover: &mut Mover, group: &Group, data: &mut Slices, shares: &[Range<usize>]) -> Result<()> {
-    let me = group.local.me;
+    gather(mover, group, data, shares, None).map(drop)
+}
+
+/// Tells whether all ranks have the same stamp, if there is one, and if so broadcasts `data`.
+#[inline]
+pub(crate) fn broadcast(
+    mover: &mut Mover,
+    group: &Group,
+    stamp: Option<&Stamp>,
+    data: &mut Slices,
+    root: usize,
+) -> Result<bool> {
+    let shares: SmallVec<[_; 8]> = (0..=root).map(|index| if index == root { 0..data.bytes() } else { 0..0 }).collect();
+    gather(mover, group, data, &shares, stamp)
+}
+
+/// The first turn carries the stamp. Returns false if the stamps differ.
+fn gather(
+    mover: &mut Mover,
+    group: &Group,
+    data: &mut Slices,
+    shares: &[Range<usize>],
+    stamp: Option<&Stamp>,
+) -> Result<bool> {
+    let (me, is_crowded) = (group.local.me, mover.channel.is_crowded);
+    // Where loads take lines, the dealer loads each before it stores. Swapping slots helps two ranks only if both
+    // write, so in a broadcast the receiver marks each line.
+    let (ahead, marks) = if claims_lines() { (0, false) } else { (FETCHED_BYTES, group.local.len() == 2) };
+    let mut agrees = true;
     sitting(mover, group, |table| {
-        let slot_bytes = table.board().slot_bytes();
-        let turns = piece_count(shares, slot_bytes);
+        let piece_bytes = cost::gathered_piece_bytes(shares, is_crowded).min(table.board().slot_bytes());
+        let turns = piece_count(shares, piece_bytes).max(usize::from(stamp.is_some()));
         for turn in 0..=turns {
+            let stamp = stamp.filter(|_| turn == 0);
             if turn < turns {
-                let piece_of = |member| shares.get(member).map_or(0..0, |share| piece(share, slot_bytes, turn));
-                table.deal(|_, slot| {
+                let piece_of = |member| shares.get(member).map_or(0..0, |share| piece(share, piece_bytes, turn));
+                table.deal(|head, slot| {
                     for (place, piece) in data.pieces(piece_of(me)) {
-                        copy_and_fetch(piece, &mut slot[place], FETCHED_BYTES);
+                        copy_and_fetch(piece, &mut slot[place], ahead);
                     }
-                    // Swapping slots helps two ranks only if both write, so in a broadcast the receiver marks each
-                    // line, and the sender loads it before it stores.
-                    if group.local.len() == 2 && piece_of(me).is_empty() {
+                    if marks && piece_of(me).is_empty() {
                         slot[..piece_of(1 - me).len()].iter_mut().step_by(SHARE_ALIGNMENT).for_each(|byte| *byte = 0);
                     }
+                    stamp.inspect(|stamp| stamp.put(head));
                 });
+            }
+            if let Some(stamp) = stamp {
+                agrees = table.agrees_on(stamp)?;
+                if !agrees {
+                    table.skip_collect();
+                    break;
+                }
             }
             if turn > 0 {
                 table.collect(Phase::Dealt, |slots| {
                     for (owner, share) in shares.iter().enumerate().filter(|&(owner, _)| owner != me) {
-                        data.write(piece(share, slot_bytes, turn - 1), slots.of(owner));
+                        data.write(piece(share, piece_bytes, turn - 1), slots.of(owner));
                     }
                 })?;
             }
         }
         Ok(())
-    })
+    })?;
+    Ok(agrees)
 }

@@ -20,6 +20,7 @@ use std::ops::Range;
 pub(crate) use cost::MAX_SMALL_BYTES;
 pub(crate) use delivery::{Blocks, deliver};
 pub(crate) use group::Group;
+pub(crate) use host::broadcast as broadcast_on_host;
 pub(crate) use mover::Mover;
 pub(crate) use schedules::Schedules;
 pub(crate) use stamp::Stamp;

@@ -9,7 +9,7 @@ use tracing::trace_span;
 
 use super::adasum::Adasum;
 use super::signature::{Kind, Signature, TensorSpec};
-use crate::algorithm::{Backend, Group, MAX_SMALL_BYTES, Mover, Schedules, Stamp, piece};
+use crate::algorithm::{Backend, Group, MAX_SMALL_BYTES, Mover, Schedules, Stamp, broadcast_on_host, piece};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpu;
 use crate::membership::{Channel, ChannelId, Job};
@@ -20,7 +20,7 @@ use crate::tensor::{Batch, DType, Op, Reduction, Slices};
 /// Between hosts, this many segments are converted at a time. Within one, a single segment, which stays in the cache.
 const STAGED_SEGMENTS: usize = 16;
 
-/// The largest broadcast that travels with the stamps.
+/// The largest broadcast that travels with the stamps between hosts.
 const SMALL_BROADCAST_BYTES: usize = 512;
 
 /// The largest batch that can be paused at `deadline`. One that never has to wait runs to its end, which must not be
@@ -169,6 +169,10 @@ impl Executor {
                 return unsafe { self.gpu.broadcast(&mut self.mover, group, spans, root) };
             }
         };
+        if group.len() > 1 && self.schedules.uses_board(group) {
+            let stamp = self.unchecked.take();
+            return agreed(broadcast_on_host(&mut self.mover, group, stamp.as_ref(), data, root)?);
+        }
         let all = 0..data.bytes();
         if all.len() > SMALL_BROADCAST_BYTES || group.len() == 1 || !self.schedules.rides_along(group, all.len()) {
             return self.run(group, |backend, mover| backend.broadcast(mover, group, data, root));
@@ -196,10 +200,7 @@ impl Executor {
     #[inline]
     fn compare(&mut self, group: &Group, data: &mut Slices, reducer: &Reducer) -> Result<()> {
         let stamp = self.unchecked.take().unwrap_or(Stamp::BLANK);
-        if group.len() == 1 || Schedules::compare(&mut self.mover, group, &stamp, data, reducer)? {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::Mismatch, ""))
+        agreed(group.len() == 1 || Schedules::compare(&mut self.mover, group, &stamp, data, reducer)?)
     }
 
     pub(super) fn check(&mut self, group: &Group) -> Result<()> {
@@ -232,6 +233,12 @@ impl Drop for Executor {
     fn drop(&mut self) {
         self.gpu.close(&self.mover.channel.job);
     }
+}
+
+/// See [`Executor::unchecked`].
+#[inline]
+fn agreed(stamps_agree: bool) -> Result<()> {
+    if stamps_agree { Ok(()) } else { Err(Error::new(ErrorKind::Mismatch, "")) }
 }
 
 /// The first `bytes` of `buffer`, which grows if it must.

@@ -86,6 +86,31 @@ fn long_calls_that_differ_leave_the_ranks_in_step() {
 }
 
 #[test]
+fn broadcasts_that_differ_change_no_buffer() {
+    for size in [2, 3] {
+        with_communicators(size, move |mut comm| {
+            let rank = comm.rank();
+            for len in [1, 5_000, 600_000] {
+                let original = vec![rank as u32; len];
+                for round in 0..3 {
+                    let mut values = original.clone();
+                    let outcome = match round {
+                        _ if rank > 0 => comm.broadcast(&mut values, 1),
+                        0 => comm.broadcast(&mut values[..0], 1),
+                        1 => comm.broadcast(&mut values, 0),
+                        _ => comm.allreduce(&mut values, Op::Sum),
+                    };
+                    assert_fails(outcome, Mismatch, "differ");
+                    assert!(values == original);
+                    comm.broadcast(&mut values, 1).unwrap();
+                    assert!(values == vec![1; len]);
+                }
+            }
+        });
+    }
+}
+
+#[test]
 fn wrong_arguments_on_one_rank_fail_that_call_on_all() {
     with_communicators(3, |mut comm| {
         let (splits, kind) = if comm.rank() == 1 { ([2, 2, 2], Misuse) } else { ([1, 1, 1], Mismatch) };
