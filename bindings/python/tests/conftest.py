@@ -1,14 +1,17 @@
-"""Parameter servers for the tests whose workers are threads of pytest."""
+"""What all tests share: a working Ctrl-C, and parameter servers for workers that are threads of pytest."""
 
-import faulthandler
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-DEADLINE_SECONDS = 240
+
+def pytest_configure():
+    # A shell starts its background jobs with the signal ignored, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Servers:
@@ -38,9 +41,7 @@ def servers(tmp_path, monkeypatch):
     monkeypatch.setenv("SIRTAKI_TOKEN", "of this test")
     monkeypatch.delenv("SIRTAKI_SERVERS", raising=False)
     servers = Servers(tmp_path / "checkpoints", monkeypatch)
-    faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True, file=sys.__stderr__)
     yield servers
-    faulthandler.cancel_dump_traceback_later()
     for process in servers.processes:
         with process:
             process.kill()

@@ -164,10 +164,8 @@ sirtaki.barrier()
 
 
 def test_ctrl_c_ends_the_wait_for_the_other_ranks():
-    # A shell starts its background jobs with the signal ignored.
     program = """
 import os, signal, sirtaki, threading
-signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
 sirtaki.init()
 """

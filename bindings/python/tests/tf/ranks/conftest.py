@@ -1,14 +1,9 @@
-"""Joins the job, since all ranks run these tests together, and ends a rank whose test hangs."""
-
-import faulthandler
-import os
+"""Joins the job, since all ranks run these tests together."""
 
 import pytest
 import tensorflow as tf
 
 import sirtaki.tensorflow as hvd
-
-DEADLINE_SECONDS = 240
 
 # With one thread, collectives that start in different orders deadlock. With several, they run at once.
 THREADS = (1, 4)
@@ -22,16 +17,6 @@ def job():
     tf.config.threading.set_intra_op_parallelism_threads(1)
     yield
     hvd.shutdown()
-
-
-@pytest.fixture(autouse=True)
-def deadline(capfd):
-    with capfd.disabled():
-        stderr = os.dup(2)
-    faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True, file=stderr)
-    yield
-    faulthandler.cancel_dump_traceback_later()
-    os.close(stderr)
 
 
 @pytest.fixture(params=["eager", "graph"])
