@@ -20,10 +20,15 @@ pub(super) struct Merge<'a> {
 /// A peer and a range of the data.
 pub(super) type Leg = Option<(Rank, Range<usize>)>;
 
+/// The kernel reads a socket with `rep movsb`, which on AMD's Zen 3 is ten times slower if the target lies 1 to 31 bytes
+/// further into its page than the source. A large allocation does, and an address with this alignment does not.
+const LANDING_ALIGNMENT: usize = 64;
+
 pub(crate) struct Mover {
     pub channel: Channel,
     pub segment_bytes: usize,
-    /// Where data to be reduced arrives. Between calls it holds `partial` bytes of an element that came in two reads.
+    /// Where data arrives that is to be reduced or comes from a socket. Between calls it holds `partial` bytes of an
+    /// element that came in two reads.
     landing: Vec<u8>,
     partial: usize,
     /// The outgoing and the incoming message of recursive doubling.
@@ -38,7 +43,7 @@ impl Mover {
         Self {
             channel,
             segment_bytes,
-            landing: vec![0; segment_bytes],
+            landing: vec![0; LANDING_ALIGNMENT + segment_bytes],
             partial: 0,
             messages: Default::default(),
             swapped: [0; 2],
@@ -62,20 +67,27 @@ impl Mover {
         range: Range<usize>,
         merge: Option<Merge>,
     ) -> Result<usize> {
+        if range.is_empty() {
+            return Ok(0);
+        }
         let (start, bytes) = (range.start, range.len().min(self.segment_bytes));
-        let Merge { reducer, theirs, mine } = match merge {
-            _ if range.is_empty() => return Ok(0),
-            None => return self.channel.recv(from, &mut data.io_slices_mut(start..start + bytes), range.len()),
-            Some(merge) => merge,
-        };
-        let room = IoSliceMut::new(&mut self.landing[self.partial..bytes]);
+        if merge.is_none() && !self.channel.is_socket(from) {
+            return self.channel.recv(from, &mut data.io_slices_mut(start..start + bytes), range.len());
+        }
+        let padding = self.landing.as_ptr().align_offset(LANDING_ALIGNMENT);
+        let landing = &mut self.landing[padding..][..bytes];
+        let room = IoSliceMut::new(&mut landing[self.partial..]);
         let landed = self.partial + self.channel.recv(from, &mut [room], range.len() - self.partial)?;
+        let Some(Merge { reducer, theirs, mine }) = merge else {
+            data.write(start..start + landed, landing);
+            return Ok(landed);
+        };
         self.partial = landed % reducer.dtype.bytes();
         let whole = landed - self.partial;
         for (place, piece) in data.pieces_mut(start..start + whole) {
-            reducer.fold(&mut [Operand::source(&self.landing[place], theirs), Operand::target(piece, mine)]);
+            reducer.fold(&mut [Operand::source(&landing[place], theirs), Operand::target(piece, mine)]);
         }
-        self.landing.copy_within(whole..landed, 0);
+        landing.copy_within(whole..landed, 0);
         Ok(whole)
     }
 

@@ -1,6 +1,6 @@
 //! The collectives in which data goes straight from one rank to another.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 
 use super::group::Group;
 use super::mover::Mover;
@@ -9,22 +9,20 @@ use crate::tensor::Slices;
 
 /// In step `s` of `size - 1` each rank sends to the rank `s` ahead and receives from the rank `s` behind.
 pub(super) fn alltoall(mover: &mut Mover, group: &Group, sent: &[&[u8]], received: &mut [&mut [u8]]) -> Result<()> {
-    let (me, size, channel) = (group.me, group.len(), &mut mover.channel);
+    let (me, size) = (group.me, group.len());
     received[me].copy_from_slice(sent[me]);
     for step in 1..size {
         let (to, from) = ((me + step) % size, (me + size - step) % size);
-        let (mut outgoing, mut incoming) = (sent[to], &mut *received[from]);
+        let (mut outgoing, mut target) = (sent[to], Slices::one(received[from]));
+        let mut incoming = 0..target.bytes();
         while !outgoing.is_empty() || !incoming.is_empty() {
             let before = outgoing.len() + incoming.len();
             if !outgoing.is_empty() {
-                outgoing = &outgoing[channel.send(group.ranks[to], &[IoSlice::new(outgoing)])?..];
+                outgoing = &outgoing[mover.channel.send(group.ranks[to], &[IoSlice::new(outgoing)])?..];
             }
-            if let coming @ 1.. = incoming.len() {
-                let arrived = channel.recv(group.ranks[from], &mut [IoSliceMut::new(incoming)], coming)?;
-                incoming = &mut incoming[arrived..];
-            }
+            incoming.start += mover.pull(group.ranks[from], &mut target, incoming.clone(), None)?;
             if outgoing.len() + incoming.len() == before {
-                channel.idle(None, None)?;
+                mover.channel.idle(None, None)?;
             }
         }
     }

@@ -196,6 +196,11 @@ impl Channel {
         self.transfer(from, |transport| transport.recv(from, bytes, coming)).map_err(|cause| self.broken(from, cause))
     }
 
+    /// See [`Transport::is_socket`].
+    pub fn is_socket(&mut self, peer: Rank) -> bool {
+        self.transport(peer).is_socket()
+    }
+
     /// The error for a link that cannot be used any more.
     pub fn broken(&self, peer: Rank, cause: io::Error) -> crate::Error {
         self.job.explain(peer, self.call, cause)
@@ -207,15 +212,20 @@ impl Channel {
         peer: Rank,
         transfer: impl FnOnce(&mut dyn Transport) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        let roster = &self.job.roster;
-        let moved = match (&mut self.local, &mut self.remote) {
-            (Some(local), _) if roster.host(peer) == roster.host(self.job.rank) => transfer(local)?,
-            (_, remote) => transfer(remote.as_deref_mut().expect("every peer has a transport"))?,
-        };
+        let moved = transfer(self.transport(peer))?;
         if moved > 0 {
             self.progress();
         }
         Ok(moved)
+    }
+
+    #[inline]
+    fn transport(&mut self, peer: Rank) -> &mut dyn Transport {
+        let roster = &self.job.roster;
+        match (&mut self.local, &mut self.remote) {
+            (Some(local), _) if roster.host(peer) == roster.host(self.job.rank) => local,
+            (_, remote) => remote.as_deref_mut().expect("every peer has a transport"),
+        }
     }
 
     /// Waits until all that was sent will arrive without this rank's help.

@@ -29,6 +29,11 @@ pub(crate) trait Transport: Send {
     /// Gives as many bytes as have arrived. The caller promises to go on until it has had `coming` bytes.
     fn recv(&mut self, from: Rank, bytes: &mut [IoSliceMut<'_>], coming: usize) -> io::Result<usize>;
 
+    /// Whether the kernel does the copying in `recv`.
+    fn is_socket(&self) -> bool {
+        false
+    }
+
     /// Moves bytes that `send` took. True once they will all arrive with no further call.
     fn flush(&mut self) -> io::Result<bool> {
         Ok(true)

@@ -99,6 +99,10 @@ impl Transport for Tcp {
         self.transfer(from, PollFlags::IN, |socket| socket.recv(bytes))
     }
 
+    fn is_socket(&self) -> bool {
+        true
+    }
+
     fn arm(&mut self) {
         self.blocked.clear();
         self.directory.arrivals.event.clear();
