@@ -18,6 +18,7 @@ TEST_WITH = MPICC=mpicc.$1 MPIRUN=mpirun.$1 cargo test --workspace --locked $2 -
 
 .PHONY: demo check dist test test-default test-openmpi test-mpich test-python test-tensorflow test-wheel
 .PHONY: test-cluster test-image test-slurm test-terraform test-gpu test-gpu-simulated test-packages
+.PHONY: test-torch-distributed
 .PHONY: python-module lint bench bench-gpu bench-gpu-simulated gpu-bundle compare ptx
 .NOTPARALLEL:
 
@@ -39,7 +40,7 @@ check:
 dist:
 	scripts/dist
 
-test: test-default test-openmpi test-mpich test-python test-gpu-simulated
+test: test-default test-openmpi test-mpich test-python test-torch-distributed test-gpu-simulated
 
 test-default: test-packages
 	cargo test --workspace --locked
@@ -66,6 +67,13 @@ python-module: test-packages
 test-python: python-module
 	$(call ON_RANKS,$(TORCH),$(PYTHON_TESTS)/ranks)
 	$(TORCH)/$(PYTEST) $(PYTHON_TESTS)/commands $(PYTHON_TESTS)/examples
+
+# The tests in PyTorch's wheel skip themselves for many reasons, so at least $2 must pass with the variables $1.
+PYTORCH_SUITE = $1 $(TORCH)/$(PYTEST) $(PYTHON_TESTS)/distributed/pytorch_suite.py --must-pass $2
+test-torch-distributed: python-module
+	$(TORCH)/$(PYTEST) $(PYTHON_TESTS)/distributed
+	$(call PYTORCH_SUITE,BACKEND=sirtaki,66)
+	$(call PYTORCH_SUITE,BACKEND=gloo SIRTAKI_REPLACE=gloo,91)
 
 test-tensorflow: python-module
 	$(call ON_RANKS,$(TENSORFLOW),$(PYTHON_TESTS)/tf/ranks)

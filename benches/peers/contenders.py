@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,10 +73,25 @@ class Commands:
         if name == "gloo":
             run = [f"{peers}/torch/bin/torchrun", "--master-addr=127.0.0.1", f"--nproc-per-node={job.layout.ranks}"]
             return ["env", "GLOO_SOCKET_IFNAME=lo", *run, *self._torch_script(job, "gloo")]
+        if name.startswith("backend-"):
+            return self._on_backend(job, name.removeprefix("backend-"))
         if name == "stream":
             script = [f"{HERE}/tcp_stream.py", "host0", str(job.sizes[0]), str(job.timed_rounds)]
             return [*self._sirtaki_run(job), sys.executable, *script]
         raise ValueError(f"no contender is called {name!r}")
+
+    def _on_backend(self, job: Job, backend: str) -> list[str]:
+        python, variables = f"{self.peers}/backend/bin/python", [f"PYTHONPATH={self.binaries}/python"]
+        variables += [f"GLOO_SOCKET_IFNAME={'eth0' if job.layout.link else 'lo'}"]
+        if job.suite != "recovery":
+            return [*self._sirtaki_run(job, *variables), python, f"{HERE}/torch_distributed.py", backend, job.suite]
+        script = [f"{HERE}/torch_recovery.py", backend, tempfile.mkdtemp(dir=self.scratch)]
+        if backend == "sirtaki":
+            run = [f"{self.binaries}/sirtaki", "run", "-np", "2", "--min-np=1", "--cooldown", "10ms", "10ms", python]
+        else:
+            run = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            run += ["--nproc-per-node=2", "--max-restarts=9"]
+        return ["env", *variables, *run, *script]
 
     def _sirtaki_run(self, job: Job, *variables: str) -> list[str]:
         variables += (f"SIRTAKI_ALGORITHM={job.algorithm}",)

@@ -10,6 +10,7 @@ HERE = Path(__file__).resolve().parent
 WORKLOADS = {path.stem: path for path in sorted((HERE.parent / "workloads").glob("*.tsv"))}
 # Workloads of this many small tensors, made when they are needed.
 GENERATED = {"10,000 tensors": 10_000, "100,000 tensors": 100_000}
+OTHER_SUITES = ("mlp", "connections", "timeline", "collectives", "steps", "recovery")
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = tuple(KIB << 2 * step for step in range(9))
 
@@ -46,7 +47,7 @@ class Job:
     """One run of one program. Equal jobs are run once in each round, however many rows need them."""
 
     contender: str
-    suite: str = "sizes"  # or `mlp`, `connections`, `timeline`, or a workload
+    suite: str = "sizes"  # or a workload, or one of OTHER_SUITES
     layout: Layout = Layout()
     op: str = "allreduce"
     sizes: tuple[int, ...] = SIZES  # in bytes of f32, whatever the type

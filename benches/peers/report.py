@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from contenders import FAMILIES
-from jobs import WORKLOADS, Job, Times, case_label, typical
+from jobs import OTHER_SUITES, WORKLOADS, Job, Times, case_label, typical
 from rows import Comparison, Row
 
 # Numbers by column and case.
@@ -35,7 +35,7 @@ def columns_of(jobs: list[Job], times: Times) -> Columns:
     names += ["layout"] if len({job.layout for job in jobs}) > 1 else []
     columns: Columns = {}
     for job in jobs:
-        is_own_case = job.suite in ("sizes", "mlp", "connections", "timeline", *WORKLOADS)
+        is_own_case = job.suite in ("sizes", *OTHER_SUITES, *WORKLOADS)
         name = job.described(*names) if is_own_case else job.described("suite", *names)
         columns.setdefault(name, {}).update(typical(times, job))
     return columns

@@ -23,12 +23,15 @@ class Comparison:
     each: float | None = None  # the target for every case
     is_cost: bool = False
     factor: float = 1
+    cases: tuple[str, str] | None = None  # only this one of ours, against that of the rivals
 
     def ratios(self, times: Times) -> dict[str, float]:
         rivals, ratios = [typical(times, job) for job in self.rivals], {}
         for job in self.ours:
             for case, ours in typical(times, job).items():
-                if theirs := [rival[case] for rival in rivals if case in rival] if rivals else [1.0]:
+                own, other = self.cases or (case, case)
+                theirs = [rival[other] for rival in rivals if other in rival] if rivals else [1.0]
+                if theirs and case == own:
                     ratios[case] = self.factor * (ours / min(theirs) if self.is_cost else min(theirs) / ours)
         return ratios
 
@@ -122,6 +125,20 @@ def tensors() -> Comparison:
     return Comparison("time for 100,000 against 10,000", [many], [few], each=12, is_cost=True)
 
 
+def torch_distributed() -> list[Comparison]:
+    calls, steps, recovery = (Job("backend-sirtaki", suite) for suite in ("collectives", "steps", "recovery"))
+    remote, gloo = replace(calls, layout=TCP.layout), ("backend-gloo",)
+    return [
+        Comparison("collectives: speed against gloo", [calls], by(gloo, calls), mean=15, each=4),
+        Comparison("DDP: speed against gloo", [steps], by(gloo, steps), each=1.4, cases=("ddp", "ddp")),
+        Comparison("DDP: time against no exchange", [steps], [steps], each=1.2, is_cost=True, cases=("ddp", "alone")),
+        Comparison("FSDP: speed against gloo", [steps], by(gloo, steps), each=2, cases=("fsdp", "fsdp")),
+        Comparison("2 hosts: speed against gloo", [remote], by(gloo, remote), mean=2),
+        Comparison("seconds from SIGKILL to a step", [recovery], [], each=0.5, is_cost=True, factor=1e-6),
+        Comparison("the same: speed against torchrun's restart", [recovery], by(gloo, recovery)),
+    ]
+
+
 ROWS = {
     "sizes": Row(
         "One host, 2 ranks", [Comparison("speed against the fastest MPI", [ONE_HOST], by(MPIS, ONE_HOST), mean=2.5)]
@@ -165,5 +182,6 @@ ROWS = {
         connections(),
         unit="The most TCP connections of any rank",
     ),
+    "torch-distributed": Row("The back end for torch.distributed, 2 ranks", torch_distributed()),
     "tensors": Row("A step of many small tensors", [tensors()], note="The target is about 10; 12 allows for caches."),
 }

@@ -11,7 +11,7 @@ use crate::coordinator::{Pending, Post};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::exec::signature::{self};
 use crate::exec::{Call, Cargo, Executor, GivenSplits, Kind, Operands, Output, Signature, Splits};
-use crate::job::{Entry, Job, Topology};
+use crate::job::{Entry, Job, Oversight, Topology};
 use crate::join::join;
 use crate::rank::{Rank, RankSet};
 use crate::tensor::{Buffer, Layout, Ready, Received, Reduction, Tensor, View};
@@ -226,6 +226,11 @@ impl Communicator {
     #[doc(hidden)]
     pub fn post(&self) -> Arc<Post> {
         self.post.clone()
+    }
+
+    #[doc(hidden)]
+    pub fn oversight(&self) -> Oversight {
+        Oversight::of(self.executor.job())
     }
 
     #[inline(always)]

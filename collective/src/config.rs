@@ -27,6 +27,9 @@ pub struct Config {
     /// For the launcher: the job only serves another, so it neither shows itself nor prints its last operations.
     #[doc(hidden)]
     pub is_auxiliary: bool,
+    /// For the bindings: if the ranks are some of a larger job's, their numbers there, by which messages name them.
+    #[doc(hidden)]
+    pub origins: Vec<usize>,
     /// `HOST:PORT` of the master, which makes the job elastic. `SIRTAKI_MASTER`
     pub master: Option<String>,
     /// This process's name to its master, which no other ever has. `SIRTAKI_WORKER`
@@ -81,6 +84,7 @@ impl Default for Config {
             rendezvous: None,
             rendezvous_hosted: false,
             is_auxiliary: false,
+            origins: Vec::new(),
             master: None,
             worker: None,
             slot: None,

@@ -2,10 +2,10 @@
 //! depend on one exact version of this crate.
 
 pub use crate::config::with_variables;
-pub use crate::coordinator::{Post, claims, fail};
+pub use crate::coordinator::{Post, claims};
 pub use crate::elastic::commits::{Commits, Start};
 pub use crate::elastic::worker::Worker;
-pub use crate::job::Blame;
 pub use crate::job::inspection::{Report, RunningJob, Search};
+pub use crate::job::{Blame, Oversight};
 pub use crate::master::{Exit, Limits, Master, MasterEvent, Status};
 pub use crate::parameter_server::observer::Observer;

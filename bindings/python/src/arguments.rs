@@ -2,7 +2,6 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 use sirtaki::{Compression, Op, Reduction};
 
 use crate::dlpack::Foreign;
@@ -11,17 +10,17 @@ use crate::dlpack::Foreign;
 const OPS: [Op; 6] = [Op::Average, Op::Sum, Op::Adasum, Op::Min, Op::Max, Op::Product];
 const COMPRESSIONS: [Compression; 3] = [Compression::None, Compression::F16, Compression::BF16];
 
-pub type Capsules<'py> = Vec<Bound<'py, PyCapsule>>;
+pub type Capsules<'py> = Vec<Bound<'py, PyAny>>;
 
 /// The op, the two factors and the compression.
 pub type Options = (i64, f64, f64, usize);
 
 pub fn tensors(capsules: Capsules<'_>, stream: usize) -> PyResult<Vec<Foreign>> {
-    capsules.into_iter().map(|capsule| Foreign::new(capsule, stream)).collect()
+    capsules.into_iter().map(|capsule| Foreign::lent(capsule, stream)).collect()
 }
 
-pub fn only(capsules: Capsules<'_>, stream: usize) -> PyResult<Foreign> {
-    tensors(capsules, stream)?.pop().ok_or_else(|| PyValueError::new_err("there is no tensor"))
+pub fn only(mut capsules: Capsules<'_>, stream: usize) -> PyResult<Foreign> {
+    Foreign::lent(capsules.pop().ok_or_else(|| PyValueError::new_err("there is no tensor"))?, stream)
 }
 
 pub fn rank_from(root: i64) -> PyResult<usize> {

@@ -15,6 +15,7 @@ use sirtaki::{Error, ErrorKind};
 use crate::arguments::{Capsules, Options, both_counts, counts, only, peer_from, rank_from, reduction, tensors};
 use crate::dlpack::Foreign;
 use crate::error::raise;
+use crate::oversight::Oversight;
 use crate::pending::{Outcome, Pending, SLICE, interruptible, wait_for};
 
 type Inner = sirtaki::Communicator;
@@ -30,6 +31,7 @@ pub struct Communicator {
     /// What a signal's handler has raised during a call.
     interruption: Arc<Mutex<Option<PyErr>>>,
     calls: AtomicU64,
+    oversight: sirtaki::internals::Oversight,
     #[pyo3(get)]
     place: (usize, usize, usize, usize),
 }
@@ -44,7 +46,8 @@ impl From<Inner> for Communicator {
         });
         let (post, place) =
             (Arc::downgrade(&inner.post()), (inner.rank(), inner.size(), inner.local_rank(), inner.local_size()));
-        Self { inner: ReentrantMutex::new(Some(inner).into()), post, interruption, calls: 0.into(), place }
+        let oversight = inner.oversight();
+        Self { inner: ReentrantMutex::new(Some(inner).into()), post, interruption, calls: 0.into(), oversight, place }
     }
 }
 
@@ -123,8 +126,10 @@ impl Communicator {
 #[pymethods]
 impl Communicator {
     #[new]
-    fn new(py: Python<'_>, settings: BTreeMap<String, String>) -> PyResult<Self> {
-        let config = sirtaki::internals::with_variables(settings).map_err(raise)?;
+    #[pyo3(signature = (settings, origins = Vec::new()))]
+    fn new(py: Python<'_>, settings: BTreeMap<String, String>, origins: Vec<usize>) -> PyResult<Self> {
+        let mut config = sirtaki::internals::with_variables(settings).map_err(raise)?;
+        config.origins = origins;
         interruptible(py, |should_give_up| Inner::new_interruptible(config, should_give_up)).map(Self::from)
     }
 
@@ -132,6 +137,11 @@ impl Communicator {
         let inner = self.with_inner(py, |inner| Ok(inner.take()))?;
         py.detach(|| drop(inner));
         Ok(())
+    }
+
+    #[getter]
+    fn oversight(&self) -> Oversight {
+        Oversight(self.oversight.clone())
     }
 
     fn calls(&self) -> u64 {

@@ -57,12 +57,14 @@ struct Managed {
     deleter: Option<unsafe extern "C" fn(*mut Managed)>,
 }
 
+type Shape = SmallVec<[usize; 4]>;
+
 /// A framework's tensor. Its owner, such as a capsule that stays unused, keeps the memory alive. So dropping this needs
 /// no GIL: PyO3 puts off the release until some thread has it.
 pub struct Foreign {
     _owner: Py<PyAny>,
     dtype: DType,
-    shape: SmallVec<[usize; 4]>,
+    shape: Shape,
     len: usize,
     address: usize,
     device: Option<Device>,
@@ -105,17 +107,26 @@ impl Foreign {
         Ok(Self { _owner: capsule.into_any().unbind(), dtype, shape, len, address, device })
     }
 
+    /// Takes a capsule, or in a fraction of its time the owner, address, type and length of a flat tensor on the host.
+    pub fn lent(tensor: Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
+        let Ok(parts) = tensor.cast_exact::<PyTuple>() else { return Self::new(tensor.cast_into()?, stream) };
+        let (owner, address, dtype, len) = parts.extract()?;
+        // SAFETY: the module is private to the package, which gives it only what a tensor says of itself.
+        unsafe { Self::at(owner, address, dtype, Shape::from_slice(&[len])) }
+    }
+
     /// `dtype` is a place in [`TYPES`].
     ///
     /// # Safety
     ///
     /// `address` must be 0, or that of contiguous elements of this type and shape in host memory that `owner` keeps.
-    pub unsafe fn at(owner: Py<PyAny>, address: usize, dtype: usize, shape: &Bound<'_, PyTuple>) -> PyResult<Self> {
-        let shape = shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<SmallVec<_>>>()?;
+    pub unsafe fn at(owner: Py<PyAny>, address: usize, dtype: usize, shape: Shape) -> PyResult<Self> {
+        let len = shape.iter().product();
+        let address = if len == 0 { align_of::<u64>() } else { address };
         let Some(&(dtype, ..)) = TYPES.get(dtype).filter(|_| address != 0) else {
             return Err(PyValueError::new_err("a tensor must have a known type, and its elements in memory"));
         };
-        Ok(Self { _owner: owner, dtype, len: shape.iter().product(), shape, address, device: None })
+        Ok(Self { _owner: owner, dtype, len, shape, address, device: None })
     }
 
     /// A copy of a tensor that is in host memory.
@@ -162,6 +173,11 @@ impl Buffer for Foreign {
     }
 
     fn view_mut(&mut self) -> sirtaki::Result<ViewMut<'_>> {
+        if (self.dtype, self.device) == (DType::Bool, None) {
+            // What `empty` gives for an output holds any bytes, and to the frameworks all but 0 are true.
+            // SAFETY: as in `view`.
+            unsafe { &mut *self.bytes() }.iter_mut().filter(|byte| **byte > 1).for_each(|byte| *byte = 1);
+        }
         // SAFETY: as in `view`.
         let view = unsafe {
             match self.device {

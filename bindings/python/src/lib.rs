@@ -4,6 +4,7 @@ mod arguments;
 mod communicator;
 mod dlpack;
 mod error;
+mod oversight;
 mod parameter_server;
 mod pending;
 mod rendezvous;
@@ -21,6 +22,7 @@ mod native {
     use crate::{
         communicator::Communicator,
         dlpack::Array,
+        oversight::Oversight,
         parameter_server::Client,
         pending::{Completions, Pending},
         rendezvous::Rendezvous,

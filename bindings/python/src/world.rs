@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use crate::arguments::{Capsules, Options, both_counts, counts, only, peer_from, rank_from, reduction, tensors};
 use crate::dlpack::Foreign;
 use crate::error::raise;
+use crate::oversight::Oversight;
 use crate::pending::{Outcome, Pending, interruptible, wait_for};
 
 #[pyclass(frozen, module = "sirtaki._native")]
@@ -68,8 +69,9 @@ impl World {
         py.detach(|| self.world.stop_timeline());
     }
 
-    fn fail(&self, cause: &str) {
-        sirtaki::internals::fail(&self.world, cause);
+    #[getter]
+    fn oversight(&self) -> Oversight {
+        Oversight(self.world.oversight())
     }
 
     fn prefer_device(&self, ordinal: usize) {
@@ -196,8 +198,9 @@ impl ProcessSet {
         shape: &Bound<'_, PyTuple>,
         options: Options,
     ) -> PyResult<Pending> {
+        let extents = shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<_>>();
         // SAFETY: this method is private to the package, which gives it only what a tensor says of itself.
-        let tensor = unsafe { Foreign::at(owner, address, dtype, shape) };
+        let tensor = extents.and_then(|extents| unsafe { Foreign::at(owner, address, dtype, extents) });
         let (Ok(tensor), Ok(reduction)) = (tensor, reduction(options)) else {
             return Err(PyLookupError::new_err("the tensor or the op is not of the usual kind"));
         };

@@ -13,6 +13,16 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--must-pass", type=int, default=0, metavar="N", help="fail if fewer tests pass")
+
+
+def pytest_sessionfinish(session):
+    passed = len(session.config.pluginmanager.get_plugin("terminalreporter").stats.get("passed", []))
+    if passed < (wanted := session.config.getoption("must_pass")):
+        pytest.exit(f"only {passed} tests have passed, and {wanted} must", pytest.ExitCode.TESTS_FAILED)
+
+
 class Servers:
     def __init__(self, folder, monkeypatch):
         self.folder, self.monkeypatch = folder, monkeypatch

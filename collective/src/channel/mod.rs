@@ -9,6 +9,7 @@ mod resume;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::nudge::Nudge;
@@ -16,7 +17,7 @@ use self::placement::Placement;
 pub(crate) use self::resume::Halt;
 use self::resume::Resume;
 use crate::config::TransportKind;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::job::activity::{Activity, Blocked, Site};
 use crate::job::health::connector::silence;
 use crate::job::health::unreachable;
@@ -57,6 +58,8 @@ struct Wait {
     /// Whether the job's traffic says that it is under way.
     is_reported: bool,
     blocked: Option<Blocked>,
+    /// Of the program's thread, while that waits for this one.
+    awaiter_blocked: Option<Blocked>,
 }
 
 pub(crate) struct Channel {
@@ -187,7 +190,7 @@ impl Channel {
     }
 
     /// The error for a link that cannot be used any more.
-    pub fn broken(&self, peer: Rank, cause: io::Error) -> crate::Error {
+    pub fn broken(&self, peer: Rank, cause: io::Error) -> Error {
         if cause.kind() != io::ErrorKind::TimedOut {
             return self.job.explain(peer, self.call, cause);
         }
@@ -346,7 +349,12 @@ impl Channel {
         if waited >= DEPARTURE_CHECK && self.should_give_up.as_mut().is_some_and(|ask| ask()) {
             return Err(self.job.fail_by_program("an interruption"));
         }
-        self.job.check_call(self.call)
+        self.job.check_call(self.call)?;
+        let Some(timeout) = self.job.call_timeout.lock().filter(|&it| self.call > 0 && waited >= it) else {
+            return Ok(());
+        };
+        let problem = format!("has reached its timeout of {timeout:?} in {}, waiting for a slower rank", self.task);
+        Err(self.job.fail_here(Error::new(ErrorKind::Stalled, problem)))
     }
 
     fn sleep(&self, waited: Duration, nudge: Option<&Nudge>, timeout: Option<Duration>) {
@@ -398,6 +406,9 @@ impl Channel {
         if self.id == ChannelId::Negotiation || self.call > 0 {
             let site = Site { what: self.task, job: self.job.roster.tag(), is_refereed: true };
             self.wait.blocked.get_or_insert_with(|| Activity::of_this_thread().block(site));
+            let marked = self.wait.awaiter_blocked.take();
+            self.wait.awaiter_blocked = (self.job.awaiters.load(Relaxed) > 0)
+                .then(|| marked.unwrap_or_else(|| self.job.mark_blocked(self.task, true)));
         }
         if self.call > 0 && waited > self.job.config.stall_warning * (self.wait.warnings + 1) {
             self.wait.warnings += 1;

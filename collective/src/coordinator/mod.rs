@@ -21,4 +21,4 @@ pub use mail::Post;
 pub use pending::Pending;
 pub use process_set::ProcessSet;
 pub use scope::Scope;
-pub use world::{World, fail};
+pub use world::World;

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::exec::signature::{self};
 use crate::exec::{Kind, Signature};
-use crate::job::{Job, Topology};
+use crate::job::{Job, Oversight, Topology};
 use crate::join::join;
 use crate::rank::RankSet;
 use crate::tensor::{Buffer, Received, Reduction, Tensor};
@@ -141,6 +141,11 @@ impl World {
         Self::open(job.subset(application, &entries, index)?).map(Some)
     }
 
+    #[doc(hidden)]
+    pub fn oversight(&self) -> Oversight {
+        Oversight::of(self.all.handle.job())
+    }
+
     on_all_ranks! {
         fn allreduce<B>(name: &str, buffer: B, reduction: impl Into<Reduction>) -> B;
         fn grouped_allreduce<B>(name: &str, group: Vec<B>, reduction: impl Into<Reduction>) -> Vec<B>;
@@ -221,14 +226,6 @@ impl World {
     pub fn start_join(&self) -> Result<Pending<usize>> {
         let last = |contents: Contents| contents.rank.expect("a join that succeeds has a last rank").index();
         self.all.start(Label::Join, Signature::new(Kind::Barrier), Contents::default(), last)
-    }
-}
-
-/// Ends the job, and tells the other ranks that this one's program has failed with `cause`.
-pub fn fail(world: &World, cause: &str) {
-    let job = world.all.handle.job();
-    if !job.is_inherited() {
-        job.fail_by_program(cause);
     }
 }
 

@@ -6,6 +6,7 @@ mod blame;
 pub(crate) mod health;
 mod history;
 pub(crate) mod inspection;
+mod oversight;
 mod purpose;
 mod roster;
 pub(crate) mod start;
@@ -29,6 +30,7 @@ use self::health::monitor::Monitor;
 pub(crate) use self::history::Entry;
 use self::history::History;
 use self::inspection::Reception;
+pub use self::oversight::Oversight;
 pub(crate) use self::purpose::ChannelId;
 pub use self::roster::Topology;
 pub(crate) use self::roster::{Member, Roster};
@@ -88,11 +90,7 @@ impl Job {
         let roster = Roster::new(ids[0], self.roster.generation, members);
         let admission = Admission { roster, token: self.token.clone(), listener };
         let subset = Self::start(admission, Rank::new(index), self.config.clone(), self.mpi.as_ref().cloned(), false)?;
-        _ = subset.parent.set(Arc::downgrade(&self.state));
-        *subset.preferred_device.lock() = Some(self.device_hint());
-        let mut subsets = self.subsets.lock();
-        subsets.retain(|subset| subset.strong_count() > 0);
-        subsets.push(Arc::downgrade(&subset.state));
+        self.state.include(&subset.state);
         Ok(subset)
     }
 
@@ -126,6 +124,8 @@ impl Job {
             mpi,
             is_whole,
             calls: AtomicU64::new(0),
+            call_timeout: Mutex::default(),
+            awaiters: 0.into(),
             device: OnceLock::new(),
             preferred_device: Mutex::default(),
             history: History::default(),

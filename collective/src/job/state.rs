@@ -1,7 +1,7 @@
 //! What the threads of one rank share of a job, and how they end it.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -43,6 +43,10 @@ pub(crate) struct JobState {
     pub is_whole: bool,
     /// How many in-order calls this rank has finished. Its goodbye tells the others.
     pub calls: AtomicU64,
+    /// How long one of them may wait with nothing moving.
+    pub call_timeout: Mutex<Option<Duration>>,
+    /// How many threads wait for another thread's call.
+    pub awaiters: AtomicUsize,
     /// The GPU that this rank uses, once it has used one.
     pub device: OnceLock<usize>,
     /// The program's choice until then, or in a subset the [`device_hint`](Self::device_hint) of its parent.
@@ -116,6 +120,14 @@ impl JobState {
             self.subsets.lock().iter().filter_map(Weak::upgrade).for_each(|subset| _ = subset.fail(first.clone()));
         }
         first
+    }
+
+    pub(super) fn include(self: &Arc<Self>, subset: &Arc<Self>) {
+        _ = subset.parent.set(Arc::downgrade(self));
+        *subset.preferred_device.lock() = Some(self.device_hint());
+        let mut subsets = self.subsets.lock();
+        subsets.retain(|subset| subset.strong_count() > 0);
+        subsets.push(Arc::downgrade(subset));
     }
 
     /// Counts the thread that made the job as blocked, whichever thread is waiting.

@@ -55,6 +55,9 @@ pub struct Options {
     /// Where the program keeps its checkpoints; sets SIRTAKI_CHECKPOINT_DIR
     #[arg(long, value_name = "DIR")]
     checkpoint_dir: Option<PathBuf>,
+    /// Have PyTorch use Sirtaki wherever the program asks for this back end; sets SIRTAKI_REPLACE
+    #[arg(long, value_name = "BACKEND", value_parser = ["gloo"], ignore_case = true)]
+    replace: Option<String>,
     /// For `sirtaki.run`: every worker of an elastic job reads all of standard input
     #[arg(long, hide = true)]
     input_to_all: bool,
@@ -323,11 +326,12 @@ impl Options {
         };
         let own = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_passed_on) && !is_reserved(name));
         let interface = self.interface.iter().map(|interface| ("SIRTAKI_INTERFACE".into(), interface.into()));
+        let replaced = self.replace.iter().map(|backend| ("SIRTAKI_REPLACE".into(), backend.into()));
         // A pod's folders are not this host's.
         let absolute = |folder| if self.via() == Via::Ssh { std::path::absolute(folder) } else { Ok(folder) };
         let folder = self.checkpoint_dir.clone().map(absolute).transpose()?;
         let folder = folder.map(|folder| (CHECKPOINT_VARIABLE.into(), folder.into()));
-        Ok(own.chain(self.env.clone()).chain(interface).chain(folder).collect())
+        Ok(own.chain(self.env.clone()).chain(interface).chain(replaced).chain(folder).collect())
     }
 }
 

@@ -106,19 +106,17 @@ def _narrowed(world: _native.World, comm: Any) -> _native.World:
 
 @atexit.register
 def _leave_at_exit() -> None:
-    # Python keeps the exception that has ended a program, and also one that its prompt has got over.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if (
-        isinstance(error, Exception)
-        and not isinstance(error, CollectiveError)
-        and _state.job
-        and not _state.is_elastic()
-    ):
-        _state.job.world.fail(_one_line(error))
+    if _state.job and not _state.is_elastic() and (cause := fatal_error()):
+        _state.job.world.oversight.fail(cause)
     shutdown()
 
 
-def _one_line(error: Exception) -> str:
+def fatal_error() -> str | None:
+    """In one line, the exception that is ending the program, unless it has come from the other ranks."""
+    # Python keeps the exception that has ended a program, and also one that its prompt has got over.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if not isinstance(error, Exception) or isinstance(error, CollectiveError):
+        return None
     # A SyntaxError has its place before its name.
     line = next(line for line in traceback.format_exception_only(type(error), error) if not line.startswith(" "))
     return line.splitlines()[0][:_MAX_CAUSE_CHARACTERS].encode(errors="replace").decode()

@@ -40,6 +40,18 @@ def _in_order(method: F) -> F:
     return cast("F", call)
 
 
+class Messages(deque[Any]):
+    """Unfinished sends and receives, which keep their claims to their memory even if the program drops them."""
+
+    def keep(self, pending: _native.Pending[Any]) -> None:
+        self.append(pending)
+        # Looking at two for each new one keeps the finished ones few.
+        with contextlib.suppress(IndexError):
+            for _ in range(2):
+                if not (oldest := self.popleft()).is_done():
+                    self.append(oldest)
+
+
 class Request(Generic[T]):
     """A send or a receive that goes on in the background. Its tensor is not the program's until it is done."""
 
@@ -73,8 +85,7 @@ class InOrder(abc.ABC, Generic[T]):
 
     def _open(self, native: _native.Communicator) -> Self:
         self._native = native
-        # They keep their claims to their memory, even if the program drops their requests.
-        self._messages: deque[_native.Pending[Any]] = deque()
+        self._messages = Messages()
         self.rank, self.size, self.local_rank, self.local_size = native.place
         return self
 
@@ -165,12 +176,7 @@ class InOrder(abc.ABC, Generic[T]):
         return output
 
     def _request(self, pending: _native.Pending[R]) -> Request[R]:
-        self._messages.append(pending)
-        # Looking at two for each new one keeps the finished ones few.
-        with contextlib.suppress(IndexError):
-            for _ in range(2):
-                if not (oldest := self._messages.popleft()).is_done():
-                    self._messages.append(oldest)
+        self._messages.keep(pending)
         return Request(pending)
 
     def send_async(self, tensor: T, to: int, tag: int = 0) -> Request[None]:

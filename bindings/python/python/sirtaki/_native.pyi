@@ -1,7 +1,12 @@
-"""The compiled part. Tensors go in as DLPack capsules, which must be contiguous; an empty name makes no name."""
+"""The compiled part. Tensors go in as DLPack capsules, which must be contiguous; an empty name makes no name.
+
+In place of a capsule, a flat tensor on the host may be a tuple: what keeps its memory, its address, the number of its
+type, and its length.
+"""
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, Callable, Generic, TypeVar, final
 
 from typing_extensions import TypeAlias
@@ -54,7 +59,7 @@ class ProcessSet:
     def allreduce_at(
         self, name: str, owner: object, address: int, dtype: int, shape: tuple[int, ...], options: _Options
     ) -> Pending[None]:
-        """Of contiguous elements in host memory, which `owner` keeps. `dtype` is 0 to 3: f32, f16, f64 or bf16.
+        """Of contiguous elements in host memory, which `owner` keeps. `dtype` is the number of its type.
 
         It raises `LookupError` for what only `allreduce` can take or explain.
         """
@@ -102,7 +107,8 @@ class World:
     def process_set(self, ranks: Sequence[int]) -> ProcessSet: ...
     def start_timeline(self, path: str) -> None: ...
     def stop_timeline(self) -> None: ...
-    def fail(self, cause: str) -> None: ...
+    @property
+    def oversight(self) -> Oversight: ...
     def prefer_device(self, ordinal: int) -> None:
         """The GPU to use if this rank joins before it has had a tensor on one."""
     def send(self, capsules: Sequence[Any], stream: int, to: int, tag: int) -> Pending[None]: ...
@@ -124,7 +130,9 @@ class Communicator:
 
     # The rank, the size, the local rank and the local size.
     place: tuple[int, int, int, int]
-    def __new__(cls, settings: dict[str, str]) -> Communicator: ...
+    oversight: Oversight
+    def __new__(cls, settings: dict[str, str], origins: Sequence[int] = ()) -> Communicator:
+        """`origins` are the ranks' numbers in a larger job, if they are some of one."""
     def close(self) -> None: ...
     def calls(self) -> int:
         """How many the other ranks have heard of."""
@@ -144,6 +152,19 @@ class Communicator:
     def alltoall_into(self, capsules: Sequence[Any], stream: int, splits: Sequence[Sequence[int]] | None) -> None: ...
     def send(self, capsules: Sequence[Any], stream: int, to: int, tag: int) -> Pending[None]: ...
     def recv(self, capsules: Sequence[Any], stream: int, source: int | None, tag: int) -> Pending[int]: ...
+
+@final
+class Oversight:
+    """A hold on a job for any thread. After the job's end it does nothing."""
+
+    def check(self) -> None: ...
+    def fail(self, cause: str) -> None:
+        """Ends the job, and tells the other ranks that this one's program has failed with `cause`."""
+    def set_timeout(self, timeout: timedelta) -> None: ...
+    def include(self, part: Oversight) -> None:
+        """Has `part` end with a deadlock of this job, and with its generation."""
+    def while_awaited(self, wait: Callable[[], _T]) -> _T:
+        """Runs a wait for another thread's call, in which the program counts as blocked if that call is."""
 
 @final
 class Worker:

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, Callable, Protocol, SupportsIndex
 from weakref import WeakKeyDictionary, WeakSet
 
 from sirtaki import _native
@@ -86,6 +86,9 @@ class Restartable(Protocol):
 job: Job | None = None
 # That of an elastic job lasts through all its generations.
 worker: _native.Worker | None = None
+# Whether `elastic.run` has been called, and what it calls on all ranks at the start of each generation.
+has_trained = False
+generation_hooks: list[Callable[[], None]] = []
 restartable: WeakSet[Restartable] = WeakSet()
 # It outlives jobs, so that a handle of an earlier one names nothing.
 handles = itertools.count()

@@ -81,6 +81,11 @@ def test_the_elastic_example_learns_and_leaves_a_checkpoint(folder: Path, tmp_pa
     assert output.endswith("test accuracy 92.0%\n") and any(tmp_path.glob("checkpoints/*/tensors.safetensors"))
 
 
+def test_the_elastic_ddp_example_learns(folder: Path) -> None:
+    output = example_jobs.run("elastic_ddp.py", "--data", folder, "--epochs=3", "--batch-size=37", flags=["--min-np=2"])
+    assert "epoch 3: test accuracy 92.0%" in output
+
+
 def test_with_parameter_servers_each_evaluation_and_the_result_come_once(folder: Path) -> None:
     arguments = ["--strategy=parameter-server", "--data", folder, "--epochs=3", "--batch-size=20"]
     output = example_jobs.run("fashion_mnist_torch.py", *arguments, flags=["--servers=2", "--evaluate-every=40"])

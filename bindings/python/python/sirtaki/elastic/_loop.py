@@ -65,9 +65,11 @@ class _Training:
 
     def run(self, function: Callable[[], T]) -> T:
         self.worker.start_training()
-        begin = self._start
+        begin, _state.has_trained = self._start, True
         while True:
             try:
+                for hook in _state.generation_hooks:
+                    hook()
                 begin()
                 self._sync()
                 try:

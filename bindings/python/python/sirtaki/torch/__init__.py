@@ -1,5 +1,7 @@
 """Horovod's interface for PyTorch 2.1 and later: `import sirtaki.torchvd`."""
 
+import os
+
 from sirtaki import _basics
 from sirtaki._basics import *
 from sirtaki.torch import _extras, elastic, functions, mpi_ops
@@ -16,3 +18,8 @@ __all__ += _basics.__all__
 __all__ += _extras.__all__
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__
+
+if os.environ.get("SIRTAKI_MASTER"):
+    from sirtaki.torch.distributed import _elastic
+
+    _elastic.install()

@@ -19,7 +19,9 @@ from sirtaki.errors import CollectiveError
 Tensors = Union[Tensor, list[Tensor]]
 Options = tuple[int, float, float, int]
 _STRIDED = torch.strided
-_FLOATS = {torch.float32: 0, torch.float16: 1, torch.float64: 2, torch.bfloat16: 3}
+_TYPE_NAMES = "float32 float16 float64 bfloat16 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool"
+# As the compiled module numbers them. Some are newer than PyTorch 2.1.
+TYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(_TYPE_NAMES.split()) if hasattr(torch, name)}
 
 
 def capsule(tensor: Tensor) -> Any:
@@ -114,7 +116,7 @@ def in_place(kind: str, given: Tensors, name: str | None, members: ProcessSet, o
 
 
 def allreduce_(tensor: Tensor, name: str | None, members: ProcessSet, options: Options) -> int:
-    """`in_place` with a short cut for plain floats on the CPU.
+    """`in_place` with a short cut for plain tensors on the CPU.
 
     A step submits hundreds of these, and DLPack and the layers of calls would cost more than the submission itself.
     """
@@ -131,7 +133,7 @@ def allreduce_(tensor: Tensor, name: str | None, members: ProcessSet, options: O
         key = name or ""
         try:
             pending = job.sets[members].allreduce_at(
-                key, tensor.untyped_storage(), tensor.data_ptr(), _FLOATS[tensor.dtype], tensor.shape, options
+                key, tensor.untyped_storage(), tensor.data_ptr(), TYPE_NUMBERS[tensor.dtype], tensor.shape, options
             )
         except (LookupError, RuntimeError, TypeError, OverflowError):
             pass  # The long way either copes or says what is wrong.

@@ -1,0 +1,33 @@
+//! What any thread can do about a job.
+
+use std::time::Duration;
+
+use pyo3::prelude::*;
+
+use crate::error::raise;
+
+#[pyclass(frozen, module = "sirtaki._native")]
+pub struct Oversight(pub sirtaki::internals::Oversight);
+
+#[pymethods]
+impl Oversight {
+    fn check(&self) -> PyResult<()> {
+        self.0.check().map_err(raise)
+    }
+
+    fn fail(&self, cause: &str) {
+        self.0.fail(cause);
+    }
+
+    fn set_timeout(&self, timeout: Duration) {
+        self.0.set_timeout(timeout);
+    }
+
+    fn include(&self, part: &Self) {
+        self.0.include(&part.0);
+    }
+
+    fn while_awaited<'py>(&self, wait: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.0.while_awaited(|| wait.call0())
+    }
+}

@@ -1,0 +1,51 @@
+//! What other threads can do about a job while one thread is in its call.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::{Job, JobState};
+use crate::error::Result;
+
+/// A hold on the job of a `Communicator` or a `World`, which keeps no rank in it. After the job's end it does nothing.
+#[derive(Clone, Debug)]
+pub struct Oversight(Weak<JobState>);
+
+impl Oversight {
+    pub(crate) fn of(job: &Job) -> Self {
+        Self(Arc::downgrade(&job.state))
+    }
+
+    fn job(&self) -> Option<Arc<JobState>> {
+        self.0.upgrade().filter(|job| !job.is_inherited())
+    }
+
+    /// The error that has ended the job, if one has.
+    pub fn check(&self) -> Result<()> {
+        self.job().map_or(Ok(()), |job| job.check())
+    }
+
+    /// Ends the job, and tells the other ranks that this one's program has failed with `cause`.
+    pub fn fail(&self, cause: &str) {
+        self.job().inspect(|job| _ = job.fail_by_program(cause));
+    }
+
+    /// Has the job end when an in-order call has waited this long with nothing moving.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.job().inspect(|job| *job.call_timeout.lock() = Some(timeout));
+    }
+
+    /// Says that a job of some of the same processes is to this one as a subset would be.
+    pub fn include(&self, part: &Self) {
+        self.job().zip(part.job()).inspect(|(whole, part)| whole.include(part));
+    }
+
+    /// Runs `wait`, in which the program waits for a call that another thread makes for it. Should that call be stuck,
+    /// the program then counts as blocked.
+    pub fn while_awaited<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let job = self.job().inspect(|job| _ = job.awaiters.fetch_add(1, Relaxed));
+        let outcome = wait();
+        job.inspect(|job| _ = job.awaiters.fetch_sub(1, Relaxed));
+        outcome
+    }
+}
