@@ -73,7 +73,7 @@ PYTORCH_SUITE = $1 $(TORCH)/$(PYTEST) $(PYTHON_TESTS)/distributed/pytorch_suite.
 test-torch-distributed: python-module
 	$(TORCH)/$(PYTEST) $(PYTHON_TESTS)/distributed
 	$(call PYTORCH_SUITE,BACKEND=sirtaki,66)
-	$(call PYTORCH_SUITE,BACKEND=gloo SIRTAKI_REPLACE=gloo,91)
+	$(call PYTORCH_SUITE,BACKEND=gloo SIRTAKI_REPLACE=gloo,90)
 
 test-tensorflow: python-module
 	$(call ON_RANKS,$(TENSORFLOW),$(PYTHON_TESTS)/tf/ranks)

@@ -176,7 +176,8 @@ impl Communicator {
 
     fn broadcast(&self, py: Python<'_>, capsules: Capsules<'_>, stream: usize, root: i64) -> PyResult<Py<PyAny>> {
         let root = rank_from(root)?;
-        self.on_one(py, (only(capsules, stream)?, Access::Write), |inner, tensor| inner.broadcast(tensor, root))
+        let access = if root == self.place.0 { Access::Read } else { Access::Write };
+        self.on_one(py, (only(capsules, stream)?, access), |inner, tensor| inner.broadcast(tensor, root))
     }
 
     fn reduce(

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::{Job, JobState};
+use super::{Activity, Job, JobState};
 use crate::error::Result;
 
 /// A hold on the job of a `Communicator` or a `World`, which keeps no rank in it. After the job's end it does nothing.
@@ -41,9 +41,10 @@ impl Oversight {
     }
 
     /// Runs `wait`, in which the program waits for a call that another thread makes for it. Should that call be stuck,
-    /// the program then counts as blocked.
+    /// the program then counts as blocked, if this is the thread that made the job.
     pub fn while_awaited<T>(&self, wait: impl FnOnce() -> T) -> T {
-        let job = self.job().inspect(|job| _ = job.awaiters.fetch_add(1, Relaxed));
+        let job = self.job().filter(|job| Arc::ptr_eq(&job.activity, &Activity::of_this_thread()));
+        let job = job.inspect(|job| _ = job.awaiters.fetch_add(1, Relaxed));
         let outcome = wait();
         job.inspect(|job| _ = job.awaiters.fetch_sub(1, Relaxed));
         outcome

@@ -45,7 +45,7 @@ pub(crate) struct JobState {
     pub calls: AtomicU64,
     /// How long one of them may wait with nothing moving.
     pub call_timeout: Mutex<Option<Duration>>,
-    /// How many threads wait for another thread's call.
+    /// How many waits for another thread's call the thread that made the job is in.
     pub awaiters: AtomicUsize,
     /// The GPU that this rank uses, once it has used one.
     pub device: OnceLock<usize>,

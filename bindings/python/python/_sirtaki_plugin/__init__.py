@@ -22,8 +22,8 @@ def register(name: str = "sirtaki") -> None:
 
         return create(name, options)
 
-    like_gloo: Any = {"_backend_type": dist.ProcessGroup.BackendType.GLOO} if name == "gloo" else {}
-    dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"], **like_gloo)
+    # It must not have gloo's `BackendType`, by which PyTorch's C++ takes a back end for an object of gloo's class.
+    dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def on_import() -> None:

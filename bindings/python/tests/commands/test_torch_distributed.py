@@ -98,6 +98,45 @@ with pytest.raises(ValueError, match="SIRTAKI_REPLACE is 'nccl'"):
     assert done.returncode == 0, done
 
 
+def test_a_newcomer_to_ddp_agrees_on_frozen_parameters_buffers_and_powersgd(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import os, time, torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from sirtaki.torch import elastic
+
+@elastic.run
+def train(state):
+    while state.step < 12:
+        while dist.get_world_size() < 2:
+            time.sleep(0.05)
+            state.check_host_updates()
+        module[0].requires_grad_(not 3 <= state.step <= 6)
+        optimizer.zero_grad()
+        model(torch.randn(4, 16)).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            model(torch.randn(4, 16))
+        state.step += 1
+        state.commit()
+        if (state.step, dist.get_rank()) == (5, 1):
+            os._exit(1)
+    dist.all_gather_object(weights := [None] * 2, list(module.parameters()))
+    torch.testing.assert_close(*weights)
+    print("the same weights")
+
+torch.manual_seed(os.getpid())
+module = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 16))
+optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+dist.init_process_group("sirtaki")
+model = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+train(elastic.TorchState(model, optimizer, step=0))
+""")
+    done = run("sirtaki", "run", "-np", 2, "--min-np", 1, "python", tmp_path / "train.py")
+    assert (done.returncode, done.stdout.count("the same weights")) == (0, 2), done
+
+
 def test_ddp_goes_on_in_the_same_process_through_losses_and_arrivals(tmp_path):
     done = run("sirtaki", "run", "-np", 2, "--min-np", 1, "python", HERE / "elastic_ddp_script.py", tmp_path)
     assert done.returncode == 0 and done.stdout.count("right weights") == 2 and "Traceback" not in done.stderr, done

@@ -113,6 +113,61 @@ def test_ranks_that_wait_in_different_groups_are_a_deadlock(rank, size, wait):
         WAITS[wait](group if rank else None, None)
 
 
+@on_ranks(2, variables={"SIRTAKI_STALL_TIMEOUT": "0.3", "SIRTAKI_PEER_TIMEOUT": "3"})
+def test_threads_that_wait_while_the_programs_compute_are_no_deadlock(rank, size):
+    groups = [dist.new_group(), dist.new_group()]
+    work = dist.barrier(groups[rank], async_op=True)
+    (waiter := threading.Thread(target=work.wait, args=[timedelta(seconds=60)])).start()
+    time.sleep(5)
+    dist.barrier(groups[1 - rank])
+    waiter.join()
+
+
+def test_callbacks_out_of_order_are_an_error_and_no_wrong_sum():
+    attached = FORK.Event()
+
+    def check(rank, size):
+        assert rank == 0 or attached.wait(60)
+        futures = [dist.barrier(async_op=True).get_future() for _ in range(2)]
+        if rank == 1:
+            futures[1].wait()
+        later = [future.then(lambda _: dist.all_reduce(torch.ones(1))) for future in reversed(futures)]
+        attached.set()
+        with pytest.raises(RuntimeError, match="attached out of their futures' order"):
+            torch.futures.wait_all(later)
+
+    run_ranks(2, check)
+
+
+def test_a_rank_that_raises_does_not_wait_for_its_unfinished_collectives():
+    def check(rank, size):
+        if rank == 1:
+            dist.barrier(async_op=True)
+            raise KeyError("label")
+        with raises("rank 1 .*KeyError.*label"):
+            dist.recv(torch.ones(1), 1)
+
+    run_ranks(2, check, lost=[1])
+
+
+def test_a_thread_that_outlives_the_main_one_finishes_its_collectives():
+    finished = FORK.Barrier(2)
+
+    def check(rank, size):
+        threading.Timer(0.3, lambda: (assert_works(size), finished.wait(60), has_worked.set())).start()
+
+    has_worked = FORK.Event()
+    run_ranks(2, check)
+    assert has_worked.is_set()
+
+
+@on_ranks(2)
+def test_a_work_tells_how_it_has_ended(rank, size):
+    works = [dist.all_reduce(torch.ones(length), async_op=True) for length in (1, 1 + rank)]
+    results = [torch._C._distributed_c10d.WorkResult(work.get_future_result().wait()) for work in works]
+    assert [result.name for result in results] == ["SUCCESS", "COMM_ERROR"]
+
+
 @on_ranks(3)
 def test_a_monitored_barrier_names_the_rank_that_does_not_come(rank, size):
     dist.monitored_barrier()

@@ -244,6 +244,44 @@ def test_collectives_that_callbacks_start_have_one_order_on_all_ranks(rank, size
     assert [future.wait().item() for future in futures] == [number * size**3 for number in range(100)]
 
 
+@pytest.mark.parametrize("slow", [0, 1])
+@on_ranks(2)
+def test_callbacks_that_are_attached_late_start_collectives_after_all_earlier_calls(rank, size, slow):
+    def reduce_again(future):
+        dist.all_reduce(total := 10 * future.value()[0])
+        return total.item()
+
+    time.sleep(0.3 * (rank == slow))
+    futures = [dist.all_reduce(torch.tensor(number), async_op=True).get_future() for number in range(500)]
+    if rank == slow:
+        futures[-1].wait()
+    totals = [future.then(reduce_again) for future in futures]
+    last = futures[0].then(lambda _: futures[-1].wait()[0].item())
+    assert (last.wait(), torch.futures.wait_all(totals)) == (998, [40 * number for number in range(500)])
+
+
+@on_ranks(2)
+def test_a_tensor_is_broadcast_while_it_is_being_sent(rank, size):
+    sending = None if rank else dist.isend(tensor := torch.ones(1 << 22), 1)
+    dist.broadcast(torch.zeros(1 << 22) if rank else tensor, 0)
+    dist.recv(tensor := torch.zeros(1 << 22), 0) if rank else sending.wait()
+    assert tensor.sum() == 1 << 22
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")])
+@on_ranks(2)
+def test_the_mode_of_the_calling_thread_changes_no_result(rank, size, mode):
+    with mode():
+        halves = [torch.ones(2, dtype=torch.float16, device="cpu") for _ in range(3)]
+        sparse, bits = halves[0].float().to_sparse(), torch.tensor([1 + rank], device="cpu")
+        dist.reduce_scatter(halves[0], halves[1:])
+        dist.all_reduce(sparse)
+        dist.all_reduce(sparse, async_op=True).wait()
+        dist.all_reduce(bits, dist.ReduceOp.BOR)
+        dist.monitored_barrier()
+    assert (halves[0].tolist(), sparse.to_dense().tolist(), bits.item()) == ([2, 2], [4, 4], 3)
+
+
 def test_disjoint_groups_do_not_wait_for_each_other():
     finished = FORK.Event()
 

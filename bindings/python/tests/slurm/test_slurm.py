@@ -102,3 +102,10 @@ def test_all_tasks_run_the_command_of_a_step_with_a_terminal(login):
 def test_all_tasks_say_what_to_set(login, line, cause):
     done = login(line)
     assert done.returncode != 0 and done.stderr.count(cause) == 2, done
+
+
+def test_a_script_for_gloo_trains_on_sirtaki_across_nodes(login):
+    place = "RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 GROUP_RANK=$SLURM_NODEID"
+    script = f"{place} python {HERE.parent}/commands/ddp_script.py"
+    done = login(f"SIRTAKI_REPLACE=gloo MASTER_ADDR=a MASTER_PORT=29500 srun -N2 sh -c '{script}'")
+    assert (done.returncode, done.stdout.count("trained as"), done.stderr.count("the place of gloo")) == (0, 2, 1), done

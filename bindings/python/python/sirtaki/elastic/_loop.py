@@ -65,12 +65,15 @@ class _Training:
 
     def run(self, function: Callable[[], T]) -> T:
         self.worker.start_training()
-        begin, _state.has_trained = self._start, True
+        is_first = _state.has_trained = True
         while True:
             try:
+                if is_first:
+                    self._start()
                 for hook in _state.generation_hooks:
                     hook()
-                begin()
+                if not is_first:
+                    self._go_back()
                 self._sync()
                 try:
                     result = function()
@@ -87,7 +90,7 @@ class _Training:
                         self._fail(error)
                         raise
                     print(f"sirtaki: leaving from the last commit, after this error: {error!r}", file=sys.stderr)
-            begin = self._go_back
+            is_first = False
             self._rejoin()
 
     def _start(self) -> None:

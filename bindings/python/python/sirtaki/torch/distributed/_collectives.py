@@ -47,7 +47,7 @@ def _operand(tensor: Tensor, op: ReduceOp) -> tuple[Tensor, Options | None]:
 
 def _bitwise(link: Communicator, own: Tensor, op: ReduceOp) -> Tensor:
     """The library has no such ops, so each rank gathers all tensors."""
-    kinds = _gathered(link, torch.tensor([op.op.value])).tolist()
+    kinds = _gathered(link, torch.tensor([op.op.value], device="cpu")).tolist()
     if len(set(kinds)) > 1:
         raise MismatchError(f"the ranks' ops differ: {[ReduceOp.RedOpType(it).name for it in kinds]}")
     size = link.place[1]
@@ -103,17 +103,17 @@ def _all_reduce_sparse(link: Communicator, tensor: Tensor, op: ReduceOp) -> None
 
     own = tensor.detach().coalesce()
     # A tensor without rows has the ranks compare their shapes.
-    rows(torch.empty(0, *own.shape))
+    rows(torch.empty(0, *own.shape, device="cpu"))
     indices, values = rows(own.indices().t()).t(), rows(own.values())
-    total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False).coalesce()
-    with torch.no_grad():
+    total = torch.sparse_coo_tensor(indices, values, own.shape, device=own.device, check_invariants=False).coalesce()
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(total / link.place[1] if op.op == ReduceOp.AVG else total)
 
 
 def all_reduce_coalesced(link: Communicator, tensors: Sequence[Tensor], op: ReduceOp) -> None:
     if tensors:
         require_alike(tensors[0], tensors)
-        whole = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        whole = joined(tensors)
         all_reduce(link, whole, op)
         put_all(tensors, whole, [tensor.numel() for tensor in tensors])
 
@@ -179,7 +179,7 @@ def reduce_scatter(link: Communicator, output: Tensor, tensors: Sequence[Tensor]
     if lengths[rank] != output.numel():
         raise ValueError(f"the output has {output.numel()} elements, and this rank's input {lengths[rank]}")
     if len(set(lengths)) == 1:
-        return reduce_scatter_single(link, output, torch.cat([it.detach().reshape(-1) for it in tensors]), op)
+        return reduce_scatter_single(link, output, joined(tensors), op)
     for root, tensor in enumerate(tensors):
         share = tensor.detach().clone(memory_format=torch.contiguous_format)
         reduce(link, share, root, op)

@@ -6,19 +6,19 @@ newcomer gets there. So DDP's constructor exchanges nothing, and what it would h
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.distributed.rendezvous import _rendezvous_handlers
 from torch.distributed.utils import _sync_module_states
 from torch.nn.parallel import DistributedDataParallel
@@ -27,9 +27,8 @@ from sirtaki import _arrays, _basics, _state
 from sirtaki.torch.distributed._group import Group
 from sirtaki.torch.distributed._work import Work
 
-# In the order in which they were made, which is the same on all ranks.
-_models: WeakValueDictionary[int, DistributedDataParallel] = WeakValueDictionary()
-_numbers = itertools.count()
+# In the order in which they were made, which is the same on all ranks, with the parameters that were not frozen then.
+_models: WeakKeyDictionary[DistributedDataParallel, set[Tensor]] = WeakKeyDictionary()
 _backend = "sirtaki"
 # Set if the program has made the default group before `elastic.run`, and so will not make it again.
 _lasting_timeout: timedelta | None = None
@@ -66,9 +65,9 @@ def _rendezvous(usual: Any, url: str, timeout: timedelta = dist.default_pg_timeo
     yield _NO_STORE, _basics.rank(), _basics.size()
 
 
-def _notice(parent: torch.nn.Module, *_: object) -> None:
-    if isinstance(parent, DistributedDataParallel) and not _state.has_trained:
-        _models[next(_numbers)] = parent
+def _notice(parent: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module" and not _state.has_trained:
+        _models[parent] = {it for it in module.parameters() if it.requires_grad}
 
 
 def is_elastic(store: dist.Store) -> bool:
@@ -108,7 +107,7 @@ class _TooEarly:
         self.refuse()
 
     def submit(self, title: str, _: object, __: object, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Work:
-        if all(hasattr(model, "reducer") for model in _models.values()):
+        if all(hasattr(model, "reducer") for model in _models):
             self.refuse()
         if title == "all_gather":
             for result in results:
@@ -138,7 +137,7 @@ def _begin_generation() -> None:
     print_exception = sys.excepthook
     dist.init_process_group(_backend, timeout=_lasting_timeout)
     sys.excepthook = print_exception
-    for model in list(_models.values()):
+    for model in list(_models):
         _renew(model)
 
 
@@ -148,11 +147,22 @@ def _renew(model: DistributedDataParallel) -> None:
     model._remove_autograd_hooks()
     # As unpickling does, this makes a reducer for the default group.
     model.process_group = dist.distributed_c10d._get_default_group()
+    # A parameter that is frozen for now must be in it, and the same ones as in a newcomer's.
+    flags = {it: it.requires_grad for it in model.module.parameters()}
+    for parameter in flags:
+        parameter.requires_grad = parameter in _models[model]
     model.__setstate__(model.__getstate__())
+    for parameter, flag in flags.items():
+        parameter.requires_grad = flag
+    model.require_forward_param_sync = True
     model._comm_hooks, model._has_rebuilt_buckets = [], False
     model._static_graph_delay_allreduce_enqueued = False
     for hook, state in hooks:
         if getattr(state, "process_group", None) is old:
             state.process_group = model.process_group
+        if isinstance(state, PowerSGDState):
+            # What it remembers is of the old buckets, and a newcomer has none of it.
+            state.error_dict, state.p_memory_dict, state.q_memory_dict, state.iter = {}, {}, {}, 0
+            state.rng.seed(0)
         model.register_comm_hook(model.process_group if state is old else state, hook)
     _sync_module_states(model.module, model.process_group, model.broadcast_bucket_size, 0, model.parameters_to_ignore)

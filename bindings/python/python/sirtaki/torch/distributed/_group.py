@@ -1,9 +1,4 @@
-"""One process group: a job of its own, whose collectives run one after another in the order of their calls.
-
-A blocking call runs on its caller's thread. The others wait in a queue for the group's thread, or for a caller who
-needs their result. A collective that a future's callback starts runs at once, and so has the same place on all ranks:
-right after the one that the future is of.
-"""
+"""One process group: a job of its own. A blocking call runs on its caller's thread, and the others join its line."""
 
 from __future__ import annotations
 
@@ -11,11 +6,9 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
-from queue import SimpleQueue
+from functools import cache, partial
 from typing import Any, Callable
 
 import torch
@@ -28,12 +21,12 @@ from sirtaki._communicator import Messages
 from sirtaki._exchange import settings_for
 from sirtaki.errors import CollectiveError
 from sirtaki.torch.distributed import _memory
+from sirtaki.torch.distributed._line import Line, Task
 from sirtaki.torch.distributed._work import Message, Work, as_pytorch_error
 
 Exchange = Callable[[bytes], Sequence[bytes]]
 # It takes the communicator, and then its arguments.
 Collective = Callable[..., object]
-Task = Callable[[], object]
 
 
 class Group:
@@ -60,16 +53,12 @@ class Group:
         self.set_timeout(timeout)
         if whole is not None:
             whole.include(self.oversight)
-        self._queue: deque[tuple[Task, Work]] = deque()
-        # Held by the thread that runs collectives, which is then `_runner`.
-        self._turn, self._runner = threading.Lock(), 0
-        self._bell: SimpleQueue[bool] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="sirtaki-group", daemon=True)
-        self._thread.start()
+        self._line = Line(self.oversight)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._messages = Messages()
         # Unlike `atexit`, it also works in a process that `multiprocessing` has forked, and only in this process.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+        _outlast_threads(os.getpid())
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
@@ -87,7 +76,8 @@ class Group:
         results: Sequence[Tensor],
     ) -> None:
         """Like `submit`, and waits."""
-        if self._queue or _profiler_enabled() or not self._turn.acquire(False):
+        line = self._line
+        if line.waiting or _profiler_enabled() or not line.turn.acquire(False):
             self.submit(title, collective, arguments, inputs, results).wait()
             return
         try:
@@ -95,7 +85,7 @@ class Group:
         except CollectiveError as error:
             raise as_pytorch_error(error) from None
         finally:
-            self._turn.release()
+            line.turn.release()
 
     def submit(
         self,
@@ -105,7 +95,7 @@ class Group:
         inputs: Sequence[Tensor],
         results: Sequence[Tensor],
     ) -> Work:
-        work, task = Work(results, self.oversight, self._help_out), partial(self.run, title, collective, arguments)
+        work, task = Work(results, self.oversight, self._line.help_out), partial(self.run, title, collective, arguments)
         if _profiler_enabled():
             work.profile(f"{self.name}:{title}", inputs)
         if (tensors := inputs or results) and tensors[0].is_cuda:
@@ -114,18 +104,14 @@ class Group:
         return self._enqueue(task, work)
 
     def _enqueue(self, task: Task, work: Work) -> Work:
-        if not self.close.still_active() or not self._thread.is_alive():
+        if not self.close.still_active() or not self._line.thread.is_alive():
             raise ValueError("the process group has been destroyed, or belongs to this process's parent")
-        if self._runner == threading.get_ident():
-            _finish(task, work)
-        else:
-            self._queue.append((task, work))
-            self._bell.put(True)
+        self._line.add(task, work)
         return work
 
     def after(self, works: Sequence[Work]) -> Work:
         """One that is done when these are."""
-        return self._enqueue(lambda: [work.wait() for work in works], Work((), self.oversight, self._help_out))
+        return self._enqueue(lambda: [work.wait() for work in works], Work((), self.oversight, self._line.help_out))
 
     def run(self, title: str, collective: Collective, arguments: tuple[Any, ...]) -> None:
         """The caller has the turn."""
@@ -146,32 +132,6 @@ class Group:
         with torch.cuda.stream(stream):
             task()
         stream.synchronize()
-
-    def _run_next(self) -> None:
-        """The caller has the turn."""
-        if self._queue:
-            self._runner = threading.get_ident()
-            try:
-                _finish(*self._queue.popleft())
-            finally:
-                self._runner = 0
-
-    def _serve(self) -> None:
-        while self._bell.get():
-            with self._turn:
-                self._run_next()
-
-    def _help_out(self, work: Work) -> None:
-        if self._runner == threading.get_ident():
-            # A callback waits for a later collective.
-            while self._queue and not work.is_completed():
-                _finish(*self._queue.popleft())
-        elif self._turn.acquire(False):
-            try:
-                while self._queue and not work.is_completed():
-                    self._run_next()
-            finally:
-                self._turn.release()
 
     def send(self, tensor: Tensor, to: int, tag: int) -> Message:
         start = partial(self._link.send, *_memory.lend(_memory.plain(tensor)), to, tag)
@@ -211,22 +171,27 @@ class Group:
     def _close(self) -> None:
         if not isinstance(getattr(sys, "last_value", None), dist.DistError) and (cause := _basics.fatal_error()):
             self.oversight.fail(cause)
-        self._bell.put(False)
-        if self._thread is not threading.current_thread():
-            self.oversight.while_awaited(self._thread.join)
+        elif (self._line.waiting or self._line.turn.locked()) and (ending := _failure()):
+            self.oversight.fail(repr(ending))
+        self._line.close()
         self._link.close()
         self._messages.clear()
 
 
-def _finish(task: Task, work: Work) -> None:
-    try:
-        task()
-    except BaseException as error:
-        work.finish(error)
-        if not isinstance(error, Exception):
-            raise
-    else:
-        work.finish(None)
+def _failure() -> BaseException | None:
+    """The exception that is ending the program, or that it is handling."""
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    # That is how `mp.spawn` ends a process whose function has raised.
+    if isinstance(error, SystemExit):
+        return (error.__context__ or error) if error.code else None
+    return error
+
+
+@cache
+def _outlast_threads(process: int) -> None:
+    """`multiprocessing` finalizes before it joins a process's threads, which may be saving a checkpoint."""
+    join_all: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
+    multiprocessing.util.Finalize(None, lambda: _failure() or join_all(), exitpriority=1)
 
 
 def _settings_like(name: str) -> dict[str, str]:

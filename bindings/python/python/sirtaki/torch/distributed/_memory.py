@@ -54,7 +54,8 @@ def put_all(targets: Sequence[Tensor], source: Tensor, lengths: Sequence[int]) -
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat([flat(part) for part in parts])
+    # With `out`, autocast leaves it alone.
+    return torch.cat([part.detach().reshape(-1) for part in parts], out=parts[0].new_empty(0))
 
 
 def require_alike(model: Tensor, others: Sequence[Tensor]) -> None:

@@ -17,7 +17,7 @@ _MOMENT = timedelta(milliseconds=1)
 
 
 def monitored_barrier(group: Group, timeout: timedelta, names_all: bool) -> None:
-    nothing = torch.empty(0)
+    nothing = torch.empty(0, device="cpu")
     if group.rank != 0:
         try:
             group.send(nothing, 0, _TAG).wait()
@@ -40,7 +40,7 @@ def _wait_for_all(group: Group, timeout: timedelta, names_all: bool) -> str | No
     if timeout < _MOMENT:
         return f"Rank 0 timed out in monitoredBarrier, whose timeout is {timeout}"
     deadline, missing = time.monotonic() + timeout.total_seconds(), []
-    for rank, arrival in [(it, group.recv(torch.empty(0), it, _TAG)) for it in range(1, group.size)]:
+    for rank, arrival in [(it, group.recv(torch.empty(0, device="cpu"), it, _TAG)) for it in range(1, group.size)]:
         try:
             arrival.wait(max(_MOMENT, timedelta(seconds=deadline - time.monotonic())))
         except DistBackendError:

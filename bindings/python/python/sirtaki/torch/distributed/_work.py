@@ -22,6 +22,8 @@ from sirtaki.errors import CollectiveError
 
 # How long a signal may have to wait for its handler.
 _SLICE_SECONDS = 0.1
+# It may do operations on the calling thread, until its argument says that the right one is done.
+HelpOut = Callable[[Callable[[], bool]], None]
 
 
 def as_pytorch_error(error: BaseException) -> BaseException:
@@ -29,14 +31,13 @@ def as_pytorch_error(error: BaseException) -> BaseException:
 
 
 class Work(dist.Work):
-    """Whoever does the operation calls `finish`, once."""
+    """Whoever does the operation calls `finish`, once, and then `tell_listeners`."""
 
     _error: BaseException | None = None
     _is_done = False
     _future: Future[Any] | None = None
 
-    def __init__(self, results: Sequence[Tensor], oversight: _native.Oversight, help_out: Callable[[Work], None]):
-        """`help_out` may do the operation on a thread that would otherwise only wait for it."""
+    def __init__(self, results: Sequence[Tensor], oversight: _native.Oversight, help_out: HelpOut) -> None:
         super().__init__()
         self._results, self._oversight, self._help_out = results, oversight, help_out
         self._unfinished = threading.Lock()
@@ -53,9 +54,8 @@ class Work(dist.Work):
             torch.autograd._record_function_with_args_exit(self.profiled)
         self._error, self._is_done = error and as_pytorch_error(error), True
         self._unfinished.release()
-        self._tell_listeners()
 
-    def _tell_listeners(self) -> None:
+    def tell_listeners(self) -> None:
         # Two threads may be here, and each listener goes to one.
         with contextlib.suppress(IndexError):
             while self._listeners:
@@ -71,7 +71,7 @@ class Work(dist.Work):
 
     def _block(self, seconds: float | None) -> bool:
         if seconds is None and self.profiled is None:
-            self._help_out(self)
+            self._help_out(self.is_completed)
         if not self._is_done and self._oversight.while_awaited(partial(self._unfinished.acquire, True, seconds or -1)):
             self._unfinished.release()
         return self._is_done
@@ -92,8 +92,12 @@ class Work(dist.Work):
             self._listeners.append(partial(source.set_result, None))
             self._watch()
             if self._is_done:
-                self._tell_listeners()
+                self.tell_listeners()
         return self._future
+
+    def get_future_result(self) -> Future[Any]:
+        results = torch._C._distributed_c10d.WorkResult
+        return self.get_future().then(lambda _: int(results.COMM_ERROR if self._error else results.SUCCESS))
 
     def _watch(self) -> None:
         """Sees to it that `finish` is called even if nobody waits."""
@@ -138,6 +142,7 @@ class Message(Work):
             self.finish(error)
         else:
             self.finish(None)
+        self.tell_listeners()
 
     def _block(self, seconds: float | None) -> bool:
         deadline = time.monotonic() + (seconds or self._timeout.total_seconds())
