@@ -42,6 +42,8 @@ pub struct Config {
     pub checkpoint_dir: Option<PathBuf>,
     /// The secret that every connection must prove it knows. `SIRTAKI_TOKEN`
     pub token: Option<Token>,
+    /// Whether tensors are encrypted between hosts, as all else always is. `SIRTAKI_ENCRYPTION`
+    pub encryption: bool,
     /// The interface name or CIDR block to use between hosts. Of several, with commas, the first that this host has.
     /// `SIRTAKI_INTERFACE`
     pub interface: Option<String>,
@@ -91,6 +93,7 @@ impl Default for Config {
             servers: Vec::new(),
             checkpoint_dir: None,
             token: None,
+            encryption: true,
             interface: None,
             host_id: None,
             transport: TransportKind::Auto,
@@ -130,6 +133,7 @@ impl Config {
             servers: vars.text("SIRTAKI_SERVERS").map(list).unwrap_or_default(),
             checkpoint_dir: vars.text("SIRTAKI_CHECKPOINT_DIR").map(PathBuf::from),
             token: vars.text("SIRTAKI_TOKEN").map(Token::new),
+            encryption: vars.parse("SIRTAKI_ENCRYPTION", flag)?.unwrap_or(default.encryption),
             interface: vars.text("SIRTAKI_INTERFACE").map(str::to_owned),
             host_id: vars.text("SIRTAKI_HOST_ID").map(str::to_owned),
             transport: vars.parse("SIRTAKI_TRANSPORT", str::parse)?.unwrap_or_default(),
@@ -181,6 +185,7 @@ impl Config {
     pub(crate) fn shared(&self) -> Vec<(String, String)> {
         [
             ("SIRTAKI_TRANSPORT", self.transport.to_string()),
+            ("SIRTAKI_ENCRYPTION", if self.encryption { "on" } else { "off" }.to_owned()),
             ("SIRTAKI_GPU_TRANSPORT", self.gpu_transport.to_string()),
             ("SIRTAKI_ALGORITHM", self.algorithm.to_string()),
             ("SIRTAKI_DETERMINISTIC", u8::from(self.deterministic).to_string()),
@@ -357,7 +362,7 @@ fn flag(text: &str) -> Result<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err(is_not(text, "1 or 0")),
+        _ => Err(is_not(text, "on or off, or 1 or 0")),
     }
 }
 
@@ -420,6 +425,7 @@ mod tests {
             ("SIRTAKI_SEGMENT_BYTES", "3000"),
             ("SIRTAKI_FUSION_BYTES", "lots"),
             ("SIRTAKI_DETERMINISTIC", "2"),
+            ("SIRTAKI_ENCRYPTION", "of"),
             ("SIRTAKI_TRANSPORT", "pigeon"),
             ("SIRTAKI_RENDEZVOUS", "worker-0"),
             ("SIRTAKI_MASTER", "master"),

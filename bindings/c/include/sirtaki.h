@@ -204,7 +204,7 @@ sirtaki_status sirtaki_init(sirtaki_world **world);
 
 // Like `sirtaki_init`, as `rank` of `size` ranks that find each other through an exchange of the program's own, such as
 // `MPI_Allgather` or a key-value store. `exchange` is called twice. It must put the `bytes` at `own` of every rank into
-// `all`, in the ranks' order, bound its own wait, and return 0 if it succeeds. The bytes hold the job's secret token.
+// `all`, in the ranks' order, bound its own wait, and return 0 if it succeeds. The bytes hold no secret.
 sirtaki_status sirtaki_init_through(int rank,
                                     int size,
                                     int (*exchange)(void *user, const void *own, void *all, size_t bytes),

@@ -57,7 +57,7 @@ pub unsafe extern "C" fn sirtaki_init(world: *mut *mut sirtaki_world) -> sirtaki
 
 /// Like `sirtaki_init`, as `rank` of `size` ranks that find each other through an exchange of the program's own, such as
 /// `MPI_Allgather` or a key-value store. `exchange` is called twice. It must put the `bytes` at `own` of every rank into
-/// `all`, in the ranks' order, bound its own wait, and return 0 if it succeeds. The bytes hold the job's secret token.
+/// `all`, in the ranks' order, bound its own wait, and return 0 if it succeeds. The bytes hold no secret.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sirtaki_init_through(
     rank: c_int,

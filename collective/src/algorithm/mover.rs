@@ -71,7 +71,7 @@ impl Mover {
             return Ok(0);
         }
         let (start, bytes) = (range.start, range.len().min(self.segment_bytes));
-        if merge.is_none() && !self.channel.is_socket(from) {
+        if merge.is_none() && !self.channel.is_copied_by_kernel(from) {
             return self.channel.recv(from, &mut data.io_slices_mut(start..start + bytes), range.len());
         }
         let padding = self.landing.as_ptr().align_offset(LANDING_ALIGNMENT);

@@ -184,9 +184,13 @@ impl Channel {
         self.transfer(from, |transport| transport.recv(from, bytes, coming)).map_err(|cause| self.broken(from, cause))
     }
 
-    /// See [`Transport::is_socket`].
     pub fn is_socket(&mut self, peer: Rank) -> bool {
         self.transport(peer).is_socket()
+    }
+
+    /// See [`Transport::is_copied_by_kernel`].
+    pub fn is_copied_by_kernel(&mut self, from: Rank) -> bool {
+        self.transport(from).is_copied_by_kernel(from)
     }
 
     /// The error for a link that cannot be used any more.

@@ -118,7 +118,8 @@ impl Job {
         let connections = || Connections::new(wake_monitor.clone()).map(Arc::new);
         let state = Arc::new(JobState {
             rank,
-            pass: Pass::for_job(&token, &roster.id, roster.generation, format!("{:?}", config.shared()).as_bytes()),
+            pass: Pass::for_job(&token, &roster.id, roster.generation, format!("{:?}", config.shared()).as_bytes())
+                .with_encryption_of(&config),
             roster: Arc::new(roster),
             config,
             mpi,

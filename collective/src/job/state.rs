@@ -170,7 +170,7 @@ impl JobState {
             size: self.roster.size(),
             title: own.describe(),
             address: first.address,
-            pass: self.pass.clone(),
+            pass: self.pass.at(Rank(0)),
             purpose: |number| Purpose::Timeline { number }.encode(),
             shares_clock: own.machine == first.machine,
         };

@@ -5,8 +5,8 @@ use std::net::ToSocketAddrs;
 use std::time::{Duration, Instant};
 
 use super::frame::Framed;
-use super::handshake::Pass;
 use super::liveness::SLICE;
+use super::pass::Pass;
 use crate::error::{self, Error, Result};
 use crate::os;
 

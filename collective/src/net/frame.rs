@@ -7,7 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::SockAddr;
 
-use super::handshake::{Dial, Pass};
+use super::handshake::Dial;
+use super::pass::Pass;
 use super::socket::Socket;
 
 /// The longest message. A longer one is refused on its first four bytes.

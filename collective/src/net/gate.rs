@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use rustix::event::PollFd;
 
-use super::handshake::{Challenge, Pass};
+use super::handshake::Challenge;
+use super::pass::Pass;
 use super::socket::Socket;
 use crate::os::{self, readable};
 
@@ -85,8 +86,9 @@ mod tests {
     use std::time::Instant;
 
     use super::*;
-    use crate::config::Token;
+    use crate::config::{Config, Token};
     use crate::net::frame::Framed;
+    use crate::rank::Rank;
 
     fn pass(token: &str, generation: u64, settings: &str) -> Pass {
         Pass::for_job(&Token::new(token), &[7; 32], generation, settings.as_bytes())
@@ -114,11 +116,13 @@ mod tests {
 
     #[test]
     fn each_difference_is_refused_and_named() {
-        let (mut gate, address) = gate();
+        let ((mut gate, address), plain) = (gate(), Config { encryption: false, ..Config::default() });
         for (pass, cause) in [
             (pass("wrong", 1, "a"), "tokens"),
             (pass("right", 2, "a"), "generation"),
             (pass("right", 1, "b"), "settings"),
+            (pass("right", 1, "a").at(Rank(1)), "another rank"),
+            (pass("right", 1, "a").with_encryption_of(&plain).for_tensors(), "SIRTAKI_ENCRYPTION"),
         ] {
             let (outcome, admitted) = call(&mut gate, address, &pass);
             assert!(outcome.unwrap_err().contains(cause) && admitted.is_empty());

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::frame::Framed;
 use super::gate::Gate;
-use super::handshake::Pass;
 use super::linger::Linger;
+use super::pass::Pass;
 use super::peer::Peer;
 use super::socket::Socket;
 

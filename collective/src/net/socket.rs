@@ -1,17 +1,21 @@
-//! Nonblocking stream sockets, TCP and Unix alike.
+//! Nonblocking stream sockets, TCP and Unix alike, which a handshake may have made encrypted.
 
+use std::fmt;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage, sockopt,
 };
 use socket2::{SockAddr, Type};
 
+use super::records::{Opener, Sealer};
 use crate::os::fork::Unshared;
+use crate::os::{self, readable};
 
 /// An address in Linux's abstract namespace, which needs no file and vanishes with its socket.
 pub(crate) fn local_address(name: &[u8]) -> SockAddr {
@@ -19,8 +23,19 @@ pub(crate) fn local_address(name: &[u8]) -> SockAddr {
 }
 
 /// A listening or connected socket. Reads and writes that would block move 0 bytes; a closed peer is an error.
-#[derive(Debug)]
-pub(crate) struct Socket(Unshared<socket2::Socket>);
+pub(crate) struct Socket(Unshared<socket2::Socket>, Option<Box<Encryption>>);
+
+/// One thread sends and receives, and another may watch the connection.
+struct Encryption {
+    sealer: Mutex<Sealer>,
+    opener: Mutex<Opener>,
+}
+
+impl fmt::Debug for Socket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 impl Socket {
     fn new(make: impl FnOnce() -> io::Result<socket2::Socket>, is_unix: bool) -> io::Result<Self> {
@@ -29,7 +44,7 @@ impl Socket {
         if !is_unix {
             socket.set_tcp_nodelay(true)?;
         }
-        Ok(Self(socket))
+        Ok(Self(socket, None))
     }
 
     fn for_address(address: &SockAddr) -> io::Result<Self> {
@@ -71,8 +86,7 @@ impl Socket {
 
     /// Whether the other end of this Unix socket belongs to the same user.
     pub fn peer_is_same_user(&self) -> bool {
-        crate::os::peer_credentials(self.as_fd().as_raw_fd())
-            .is_some_and(|it| it.uid == rustix::process::geteuid().as_raw())
+        os::peer_credentials(self.as_fd().as_raw_fd()).is_some_and(|it| it.uid == rustix::process::geteuid().as_raw())
     }
 
     /// Has the kernel break this TCP connection if its path is dead for about `timeout`.
@@ -84,16 +98,55 @@ impl Socket {
         Ok(sockopt::set_tcp_keepcnt(self, 3)?)
     }
 
+    pub(super) fn encrypt(&mut self, sealer: Sealer, opener: Opener) {
+        self.1 = Some(Box::new(Encryption { sealer: sealer.into(), opener: opener.into() }));
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.1.is_some()
+    }
+
+    /// The next call must start with the bytes that this one has not taken, of which it may have read some.
     pub fn send(&self, bytes: &[IoSlice<'_>]) -> io::Result<usize> {
+        match &self.1 {
+            Some(encryption) => encryption.sealer.lock().send(bytes, |records| self.write(&[IoSlice::new(records)])),
+            None => self.write(bytes),
+        }
+    }
+
+    /// `bytes` must not be empty. Only after it has given nothing does `poll` tell when there is more.
+    pub fn recv(&self, bytes: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        match &self.1 {
+            Some(encryption) => encryption.opener.lock().recv(bytes, |room| self.read(&mut [IoSliceMut::new(room)])),
+            None => self.read(bytes),
+        }
+    }
+
+    fn write(&self, bytes: &[IoSlice<'_>]) -> io::Result<usize> {
         self.0.send_vectored_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(nothing_yet)
     }
 
-    /// `bytes` must not be empty.
-    pub fn recv(&self, bytes: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+    fn read(&self, bytes: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         match (&*self.0).read_vectored(bytes) {
             Ok(0) => Err(closed()),
             result => result.or_else(nothing_yet),
         }
+    }
+
+    /// Whether `recv` may have something that `poll` does not know of.
+    pub fn has_unread(&self) -> bool {
+        self.1.as_ref().is_some_and(|encryption| encryption.opener.lock().has_unread())
+    }
+
+    /// If a part of a record has arrived, for how long no more of it has. A slow program at the other end is not the
+    /// cause, as long as it is watched in the same way, since this also sends the rest of this end's records.
+    pub fn cut_off_for(&self) -> Option<Duration> {
+        let Encryption { sealer, opener } = self.1.as_deref()?;
+        _ = sealer.lock().flush(|records| self.write(&[IoSlice::new(records)]));
+        let (opener, mut waker) = (opener.lock(), [readable(self)]);
+        let starved = opener.starved_for()?;
+        os::poll(&mut waker, Some(Duration::ZERO));
+        waker[0].revents().is_empty().then_some(starved)
     }
 
     /// Sends a short message on a socket whose buffer is known to be empty.

@@ -39,7 +39,8 @@ impl Cluster {
         }
         let token = (config.token.as_ref())
             .ok_or_else(|| Error::config("set SIRTAKI_TOKEN to one long secret on all servers and workers"))?;
-        let pass = Pass::for_job(token, blake3::hash(b"parameter servers").as_bytes(), 0, &[]);
+        let pass =
+            Pass::for_job(token, blake3::hash(b"parameter servers").as_bytes(), 0, &[]).with_encryption_of(config);
         Ok((Self { servers, pass, start_timeout: config.start_timeout, peer_timeout: config.peer_timeout }, tf_config))
     }
 
@@ -51,7 +52,9 @@ impl Cluster {
     /// One attempt.
     pub fn call(&self, server: usize, caller: Caller, should_give_up: &mut dyn FnMut() -> bool) -> io::Result<Framed> {
         let deadline = Instant::now() + self.peer_timeout;
-        let mut link = dial(&self.servers[server], &self.pass, deadline, &mut Interrupt::new(should_give_up))?;
+        let pass =
+            if matches!(caller, Caller::Worker(..)) { self.pass.clone().for_tensors() } else { self.pass.clone() };
+        let mut link = dial(&self.servers[server], &pass, deadline, &mut Interrupt::new(should_give_up))?;
         link.send(&Hello { callee: (server, self.servers.len()), caller });
         Ok(link)
     }

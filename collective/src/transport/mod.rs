@@ -19,14 +19,18 @@ use crate::tensor::kernel::copy;
 ///
 /// To sleep until progress is possible: `arm`, try every send and receive once more, poll `wakers`, then `disarm`.
 pub(crate) trait Transport: Send {
-    /// Takes as many bytes as it can at once, which may be none.
+    /// Takes as many bytes as it can at once, which may be none. The next call must start with the rest.
     fn send(&mut self, to: Rank, bytes: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Gives as many bytes as have arrived. The caller promises to go on until it has had `coming` bytes.
     fn recv(&mut self, from: Rank, bytes: &mut [IoSliceMut<'_>], coming: usize) -> io::Result<usize>;
 
-    /// Whether the kernel does the copying in `recv`.
     fn is_socket(&self) -> bool {
+        false
+    }
+
+    /// Whether the kernel does the copying in `recv`.
+    fn is_copied_by_kernel(&self, _from: Rank) -> bool {
         false
     }
 

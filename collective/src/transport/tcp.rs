@@ -38,12 +38,12 @@ impl Connections {
         std::mem::take(&mut self.table.lock().requests)
     }
 
+    /// The first outcome is final, since a second connection would lack what was meant for the first.
     pub fn deliver(&self, peer: Rank, outcome: io::Result<Arc<Socket>>) {
-        self.table.lock().outcomes.insert(peer, Some(outcome));
+        self.table.lock().outcomes.entry(peer).or_default().get_or_insert(outcome);
         self.has_arrival.set();
     }
 
-    /// A failure is final, since a second connection would lack what was meant for the first.
     fn get(&self, peer: Rank, must_dial: bool) -> io::Result<Option<Arc<Socket>>> {
         let Table { outcomes, requests } = &mut *self.table.lock();
         let outcome = outcomes.entry(peer).or_insert_with(|| {
@@ -104,6 +104,10 @@ impl Transport for Tcp {
 
     fn is_socket(&self) -> bool {
         true
+    }
+
+    fn is_copied_by_kernel(&self, from: Rank) -> bool {
+        self.sockets.get(&from).is_none_or(|socket| !socket.is_encrypted())
     }
 
     fn arm(&mut self) {

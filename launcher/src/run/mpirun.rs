@@ -36,6 +36,22 @@ const WAYS_TO_HOSTS: [&str; 8] = [
     "bootstrap-exec",
 ];
 
+/// The variables that say the same, and those of schedulers through which it starts its daemons.
+const VARIABLES_OF_WAYS: [&str; 12] = [
+    "OMPI_MCA_plm",
+    "OMPI_MCA_plm_rsh_agent",
+    "OMPI_MCA_orte_rsh_agent",
+    "PRTE_MCA_plm_ssh_agent",
+    "HYDRA_LAUNCHER",
+    "HYDRA_LAUNCHER_EXEC",
+    "I_MPI_HYDRA_BOOTSTRAP",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC",
+    "SLURM_JOB_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "PE_HOSTFILE",
+];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flavor {
     OpenMpi,
@@ -75,7 +91,10 @@ impl Mpirun<'_> {
     /// Returns the exit code.
     pub fn run(&self, plan: &Plan) -> Result<u8> {
         let (flavor, here) = (Flavor::of(self.program)?.0, self.own_address(plan)?);
-        let files = Files::write(flavor, plan)?;
+        let has_own_way = WAYS_TO_HOSTS.into_iter().any(|key| self.has_flag(key))
+            || plan.shell.is_plain_ssh(&plan.hosts)
+                && VARIABLES_OF_WAYS.iter().any(|it| std::env::var_os(it).is_some());
+        let files = Files::write(flavor, plan, !has_own_way)?;
         // With a rendezvous of the launcher's, a program that was built without MPI runs on several hosts too.
         allow_open_files(plan.size);
         let rendezvous = Rendezvous::bind((here, 0).into(), plan.size)?;
@@ -96,7 +115,13 @@ impl Mpirun<'_> {
         if flavor != Flavor::OpenMpi && std::env::var_os(UNBUFFERED.0).is_none() {
             variables.entry(UNBUFFERED.0.into()).or_insert(UNBUFFERED.1.into());
         }
-        let words = self.command_line(flavor, plan, &variables, &files, Some(here))?;
+        let mut forwarded = variables.clone();
+        if !has_own_way {
+            forwarded.remove(OsStr::new("SIRTAKI_TOKEN"));
+        } else if plan.remote_hosts().next().is_some() {
+            say("mpirun has its own way to the hosts, and takes the job's token there unencrypted");
+        }
+        let words = self.command_line(flavor, plan, &forwarded, &files, Some(here))?;
         // The mpirun of MPICH and Intel MPI waits for ever for a host that it could not reach. Flags of the user's own may
         // give it another way there, which this does not know.
         if flavor != Flavor::OpenMpi && self.flags.is_empty() {
@@ -137,7 +162,7 @@ impl Mpirun<'_> {
     /// What `run` would do, as a line for a shell. The launcher's rendezvous is no part of it.
     pub fn describe(&self, plan: &Plan) -> Result<OsString> {
         let (flavor, here) = (Flavor::of(self.program)?.0, self.own_address(plan).ok());
-        let files = Files::write(flavor, plan)?;
+        let files = Files::write(flavor, plan, false)?;
         let mut words = self.command_line(flavor, plan, &plan.variables, &files, here)?;
         for file in files.script.into_iter().chain(files.hosts) {
             say(format_args!("{} is left for this command to use", file.keep()?.display()));
@@ -148,6 +173,10 @@ impl Mpirun<'_> {
             words.splice(..0, ["env".into()].into_iter().chain(new));
         }
         Ok(quote(words))
+    }
+
+    fn has_flag(&self, key: &str) -> bool {
+        self.flags.iter().filter_map(|it| it.to_str()).any(|it| it.trim_start_matches('-') == key)
     }
 
     /// Where the hosts reach this one.
@@ -180,8 +209,7 @@ impl Mpirun<'_> {
         let is_one_host = plan.remote_hosts().next().is_none();
         let mut words = vec![self.program.to_owned()];
         // mpirun refuses a setting that comes twice, so the user's replaces ours.
-        let is_given =
-            |key: &str| self.flags.iter().filter_map(|it| it.to_str()).any(|it| it.trim_start_matches('-') == key);
+        let is_given = |key: &str| self.has_flag(key);
         check_ports(&plan.hosts, WAYS_TO_HOSTS.into_iter().find(|key| is_given(key)))?;
         let mut add = |flag: &[&str], value: &OsStr| {
             let key = flag[flag.len() - 1].trim_start_matches('-');
@@ -264,7 +292,7 @@ struct Files {
 }
 
 impl Files {
-    fn write(flavor: Flavor, plan: &Plan) -> Result<Self> {
+    fn write(flavor: Flavor, plan: &Plan, carries_token: bool) -> Result<Self> {
         let write = |text: OsString| {
             let file =
                 tempfile::Builder::new().prefix("sirtaki-").permissions(Permissions::from_mode(0o700)).tempfile();
@@ -275,7 +303,9 @@ impl Files {
             ensure!(is_plain, "mpirun cannot use {}; set TMPDIR to a path without spaces and colons", path.display());
             Ok(path)
         };
-        let script = plan.remote_hosts().next().and(plan.shell.as_script(&plan.hosts));
+        let needs_script =
+            plan.remote_hosts().next().is_some() && (carries_token || !plan.shell.is_plain_ssh(&plan.hosts));
+        let script = needs_script.then(|| plan.shell.as_script(&plan.hosts));
         let lines = plan.hosts.iter().map(|host| OsString::from(host.with_colon() + "\n"));
         let hosts = (flavor == Flavor::Intel).then(|| lines.collect());
         Ok(Self { script: script.map(write).transpose()?, hosts: hosts.map(write).transpose()? })

@@ -58,37 +58,56 @@ impl Shell {
         before.into_iter().chain([login.as_str()].iter().chain(between).map(Into::into)).chain([script]).collect()
     }
 
-    /// A script that mpirun can call like ssh, for each of `hosts`. `None` if ssh itself will do.
-    pub fn as_script(&self, hosts: &[Host]) -> Option<OsString> {
+    /// Whether mpirun's own ssh would get to `hosts` just as well.
+    pub fn is_plain_ssh(&self, hosts: &[Host]) -> bool {
+        matches!(self, Self::Ssh(options) if options.is_empty())
+            && hosts.iter().all(|it| split_port(&it.name).1.is_none())
+    }
+
+    /// A script that mpirun can call like ssh, for each of `hosts`. It takes the job's token there by standard input, so
+    /// that mpirun's daemons have it for their ranks, and need not get it over their own plain connections.
+    pub fn as_script(&self, hosts: &[Host]) -> OsString {
+        let receive = |shell| {
+            format!(r#"read -r SIRTAKI_TOKEN && read -r line && export SIRTAKI_TOKEN && exec {shell} -c "$line""#)
+        };
+        let call = |port| {
+            let (before, between) = self.frame(port);
+            let (target, after) = match self {
+                Self::Ssh(_) => (r#" "$@" "#, quote([quote(["/bin/sh", "-c", &receive(r#""${SHELL:-/bin/sh}""#)])])),
+                Self::Kubectl(_) => (r#" "$host" "#, quote(between.iter().copied().chain([&*receive("/bin/sh")]))),
+            };
+            OsString::from_iter([") exec ".into(), quote(before), target.into(), after, ";;\n".into()])
+        };
+        let mut script = OsString::from(SPLIT_ARGUMENTS);
         let hosts: Vec<_> = hosts.iter().map(|host| split_port(&host.name)).collect();
         if hosts.iter().any(|(_, port)| port.is_some()) {
-            // Options may come before the host. One that mpirun has renamed must not get the wrong port.
-            let mut script = OsString::from("#!/bin/sh\nfor word; do case $word in\n");
-            for (login, port) in hosts {
-                script.extend([quote([login]), ") exec ".into(), quote(self.frame(port).0), " \"$@\";;\n".into()]);
-            }
-            script.push(
-                "esac; done\necho \"sirtaki: mpirun asks for a host whose port is not known: $1\" >&2\nexit 255\n",
-            );
-            return Some(script);
+            hosts.into_iter().for_each(|(login, port)| script.extend([quote([login]), call(port)]));
+            // One that mpirun has renamed must not get the wrong port.
+            script.push("*) echo \"sirtaki: mpirun asks for a host whose port is not known: $host\" >&2; exit 255;;\n");
+        } else {
+            script.extend(["*".into(), call(None)]);
         }
-        let (before, between) = self.frame(None);
-        // Kubeflow's operator has mpirun put options for ssh before the host.
-        let (head, tail) = match self {
-            Self::Ssh(options) if options.is_empty() => return None,
-            Self::Ssh(_) => ("", r#""$@""#.to_owned()),
-            Self::Kubectl(_) => (
-                "while [ \"$1\" = -o ]; do shift 2; done\nhost=$1\nshift\n",
-                format!(r#""$host" {} "$*""#, between.join(" ")),
-            ),
-        };
-        Some(OsString::from_iter([
-            format!("#!/bin/sh\n{head}exec ").into(),
-            quote(before),
-            format!(" {tail}\n").into(),
-        ]))
+        script.push("esac <<END\n$SIRTAKI_TOKEN\n$command\nEND\n");
+        script
     }
 }
+
+/// It leaves ssh's options and the host in `$@`.
+const SPLIT_ARGUMENTS: &str = r#"#!/bin/sh
+next=option host= command=
+for word; do
+    shift
+    [ $next = command ] || set -- "$@" "$word"
+    case "$next $word" in
+        command*) command="$command $word";;
+        value*) next=option;;
+        "option -"[BbcDEeFIiJLlmOoPpQRSWw]) next=value;;
+        "option -"*) ;;
+        *) next=command host=$word;;
+    esac
+done
+case $host in
+"#;
 
 /// `words` as one line that a POSIX shell reads back as the same words.
 pub fn quote(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> OsString {

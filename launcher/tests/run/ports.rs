@@ -11,6 +11,7 @@ const SSH: &str = r#"#!/bin/sh
 while getopts xTp:o: flag; do [ $flag != p ] || port=${port:-$OPTARG}; done
 shift $((OPTIND - 1))
 echo "$1 $port" >>"$0.log"
+unset SIRTAKI_TOKEN
 export TMPDIR=$(mktemp -d "$0.XXXXXX")
 shift
 exec sh -c "$*"
@@ -48,6 +49,17 @@ fn so_it_is_through_each_mpirun() {
     for mpirun in ["mpirun.openmpi", "mpirun.mpich --mpi-args -l"] {
         let flags = format!("--hostfile hosts --mpi --mpirun {mpirun}");
         assert_eq!(reached(&flags, hosts, r#"[ "$PMI_RANK" != 0 ] || cat"#), expected, "{mpirun}");
+    }
+}
+
+#[test]
+fn the_token_goes_through_ssh_and_not_through_mpirun() {
+    // mpirun's daemons would have none of a variable that mpirun forwards.
+    let script = r#"[ "$PMI_RANK" != 0 ] || cat
+        [ ${#SIRTAKI_TOKEN} = 64 ] && tr '\0' '\n' </proc/$PPID/environ | grep -qx "SIRTAKI_TOKEN=$SIRTAKI_TOKEN""#;
+    for mpirun in ["mpirun.openmpi", "mpirun.mpich --mpi-args -l"] {
+        let flags = format!("--hostfile hosts --mpi --mpirun {mpirun}");
+        assert_eq!(reached(&flags, "localhost\n203.0.113.202\n", script).len(), 1, "{mpirun}");
     }
 }
 

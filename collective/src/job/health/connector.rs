@@ -2,7 +2,8 @@
 //!
 //! A rank that waits cannot tell a dead link from a slow peer, but the sender's kernel can: the other machine
 //! acknowledges whatever reaches it, even if the link is slow or the program there is not reading. A connection whose
-//! packets go unanswered, or that is not made at once, is *in doubt*, and after the peer timeout it counts as dead.
+//! packets go unanswered, or that is not made at once, is *in doubt*, and after the peer timeout it counts as dead. So
+//! is one on which only a part of a record has come.
 //! `TCP_USER_TIMEOUT` would not do, since it also ends a connection to a program that is slow to read.
 
 use std::io;
@@ -108,7 +109,9 @@ impl Connector {
 
     fn dial(&mut self, channel: ChannelId, peer: Rank, doubt: Option<Duration>) {
         let purpose = Purpose::Channel { id: channel, from: self.state.rank }.encode();
-        let stage = match Framed::dial(self.state.roster.member(peer).address, &self.state.pass, purpose) {
+        let pass = self.state.pass.at(peer);
+        let pass = if channel == ChannelId::Negotiation { pass } else { pass.for_tensors() };
+        let stage = match Framed::dial(self.state.roster.member(peer).address, &pass, purpose) {
             Ok(dial) => Stage::Dialing(dial.into()),
             Err(cause) if os::lacks_descriptors(&cause) => Stage::Starved(cause),
             Err(cause) => return self.deliver(channel, peer, Err(cause)),
@@ -121,7 +124,9 @@ impl Connector {
         self.last_look = now;
         for watched in self.dialing.iter_mut().chain(&mut self.open) {
             let silence = match &watched.stage {
-                Stage::Open(socket) => socket.upgrade().and_then(|socket| os::tcp::unanswered_for(&socket)),
+                Stage::Open(socket) => {
+                    socket.upgrade().and_then(|it| os::tcp::unanswered_for(&it).max(it.cut_off_for()))
+                }
                 _ => Some(Duration::MAX),
             };
             watched.doubt = silence.map(|silence| watched.doubt.map_or(Duration::ZERO, |it| it + passed).min(silence));

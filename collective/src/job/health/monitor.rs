@@ -64,7 +64,7 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub fn new(state: Arc<JobState>, listener: Socket, reception: Reception, starting: Sender<()>) -> Self {
         let health = Health::new(state.roster.clone(), state.rank, state.config.peer_timeout, Instant::now());
-        let gate = Gate::new(listener, state.pass.clone());
+        let gate = Gate::new(listener, state.pass.at(state.rank));
         let (links, early, closing) = Default::default();
         Self {
             connector: Connector::new(state.clone()),
@@ -221,7 +221,7 @@ impl Monitor {
         self.links.extend(position.parent.map(|parent| link(parent, None)));
         for (child, _) in position.children {
             let address = self.state.roster.member(child).address;
-            match Framed::dial(address, &self.state.pass, Purpose::Health { view }.encode()) {
+            match Framed::dial(address, &self.state.pass.at(child), Purpose::Health { view }.encode()) {
                 Ok(dialing) => self.links.push(link(child, Some(dialing))),
                 Err(cause) if os::lacks_descriptors(&cause) => self.health.fail(starved(&self.state, child, &cause)),
                 Err(cause) => {

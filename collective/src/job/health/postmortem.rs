@@ -64,7 +64,7 @@ impl Postmortem {
             self.expected = Some(witnesses.len());
         } else {
             let (address, purpose) = (state.roster.member(first).address, Purpose::Postmortem.encode());
-            self.telling = Framed::dial(address, &state.pass, purpose).ok();
+            self.telling = Framed::dial(address, &state.pass.at(first), purpose).ok();
             self.telling.iter_mut().for_each(|link| link.send(&self.columns));
         }
     }

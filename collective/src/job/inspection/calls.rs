@@ -12,6 +12,7 @@ use super::{Answer, Question, WINDOW};
 use crate::job::purpose::Purpose;
 use crate::net::{Framed, Pass, Socket};
 use crate::os;
+use crate::rank::Rank;
 
 /// How long a rank gets for each step. It is longer than TCP takes to repeat a call that was lost.
 const PATIENCE: Duration = Duration::from_millis(1500);
@@ -22,7 +23,7 @@ const BURST: usize = 256;
 #[derive(Clone, Copy)]
 pub(super) enum Destination<'a> {
     Door(Plate),
-    Gate(SocketAddr, &'a Pass),
+    Gate(SocketAddr, Rank, &'a Pass),
 }
 
 /// Why a rank has given no answer.
@@ -73,7 +74,7 @@ impl<'a> Inquiry<'a> {
 
 fn ask(destination: Destination, question: &Question) -> io::Result<Framed> {
     let mut link = match destination {
-        Destination::Gate(address, pass) => Framed::dial(address, pass, Purpose::Inspection.encode())?,
+        Destination::Gate(address, rank, pass) => Framed::dial(address, &pass.at(rank), Purpose::Inspection.encode())?,
         Destination::Door(plate) => match Socket::connect(&plate.address()?)? {
             socket if socket.peer_is_same_user() => Framed::new(socket),
             _ => return Err(io::Error::other("it is another user's")),

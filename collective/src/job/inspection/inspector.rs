@@ -27,9 +27,9 @@ struct Listing {
 impl Listing {
     fn destinations(&self) -> impl Iterator<Item = (&Member, Destination<'_>)> {
         let Directory { members, pass, .. } = &self.directory;
-        members.iter().map(move |member| match members.len() {
+        members.iter().enumerate().map(move |(rank, member)| match members.len() {
             1 => (member, Destination::Door(self.plates[0])),
-            _ => (member, Destination::Gate(member.address, pass)),
+            _ => (member, Destination::Gate(member.address, Rank::new(rank), pass)),
         })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::launch::Launch;
-use super::rendezvous::{Hello, Invitation, Rendezvous, Welcome};
+use super::rendezvous::{Hello, Invitation, Inviter, Rendezvous, Welcome};
 use crate::config::{Config, Token};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::job::roster::{Member, Roster};
@@ -38,7 +38,12 @@ impl Directions {
             let serve = || {
                 let inviter = Socket::listen(&local_address(name.as_bytes()));
                 let inviter = inviter.or_could_not(format_args!("claim the rendezvous of the job {key}"))?;
-                Rendezvous::serve(listen((Ipv4Addr::LOCALHOST, 0))?, Some(inviter), launch.size, Token::generate()?)
+                Rendezvous::serve(
+                    listen((Ipv4Addr::LOCALHOST, 0))?,
+                    Some(Inviter::Local(inviter)),
+                    launch.size,
+                    Token::generate()?,
+                )
             };
             let service = hosts.then(serve).transpose()?;
             return Ok((Self::Invitation(name), service));

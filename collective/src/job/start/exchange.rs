@@ -1,16 +1,21 @@
-//! A rendezvous whose address and token travel through an exchange that the ranks already have, such as MPI or a store.
+//! A rendezvous that the ranks find through an exchange that they already have, such as MPI or a store.
+//!
+//! Only public keys and addresses pass through that. Each rank then fetches the token from rank 0, over a link of ours.
 
 use std::fmt::Display;
-use std::net::{IpAddr, Ipv4Addr};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Instant;
 
 use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::rendezvous::{Invitation, Rendezvous, check_size};
-use crate::config::Config;
+use super::rendezvous::{Invitation, Inviter, Rendezvous, check_size};
+use crate::config::{Config, Token};
 use crate::error::{Context, Error, Result};
 use crate::job::roster::Member;
+use crate::net::{Framed, Interrupt, KeyPair, Lobby, Pass, PublicKey, listen};
 use crate::rank::Rank;
 
 /// Room for one rank's message, which holds at most `MAX_ADDRESSES` addresses.
@@ -30,7 +35,7 @@ impl Rendezvous {
     /// [`configure`](Self::configure) gives.
     ///
     /// `exchange` is called twice, with 512 bytes. It returns those of all ranks in their order, and must bound its own
-    /// wait. The bytes hold the job's secret token, so only its ranks should be able to read them.
+    /// wait. The bytes hold public keys and no secret: anyone may read them, but who can replace them can join the job.
     ///
     /// ```
     /// use sirtaki::{Communicator, Config, Rendezvous};
@@ -61,17 +66,36 @@ impl Rendezvous {
             return Err(Error::misuse(format!("there is no rank {rank} in a job of {size}")));
         }
         let network = Member::this_process(Rank::new(rank), config)?.network;
-        let all = swap(&Interfaces { network, addresses: addresses(config)? }, rank, size, &mut exchange)?;
+        let (keys, interfaces) =
+            (KeyPair::generate().or_could_not("make keys")?, Interfaces { network, addresses: addresses(config)? });
+        let (all, public): (Vec<_>, Vec<PublicKey>) =
+            swap(&(interfaces, keys.public), rank, size, &mut exchange)?.into_iter().unzip();
+        let pass = Pass::for_keys(keys, public);
         let ip = choose(&all).ok_or_else(|| {
             Error::config("rank 0 has no address of its own that other hosts could reach; set SIRTAKI_INTERFACE")
         })?;
-        let hosted = (rank == 0).then(|| Self::bind((ip, 0).into(), size));
-        let own = hosted.iter().flatten().next().map(Self::invitation);
-        let invitation: Option<Invitation> = swap(&own, rank, size, &mut exchange)?.swap_remove(0);
-        hosted.unwrap_or_else(|| {
-            Self::elsewhere(invitation.ok_or_else(|| Error::startup("rank 0 could not start the rendezvous"))?, size)
-        })
+        let host = || {
+            let (listener, address) = listen((ip, 0))?;
+            let inviter = Inviter::Remote(Lobby::new(listener, pass.clone()));
+            Ok((Self::serve(listen((ip, 0))?, Some(inviter), size, Token::generate()?)?, address))
+        };
+        let hosted: Option<Result<_>> = (rank == 0).then(host);
+        let own = hosted.iter().flatten().next().map(|(_, address)| *address);
+        let address = swap(&own, rank, size, &mut exchange)?.swap_remove(0);
+        if let Some(hosted) = hosted {
+            return hosted.map(|(service, _)| service);
+        }
+        let address = address.ok_or_else(|| Error::startup("rank 0 could not start the rendezvous"))?;
+        let invitation = fetch_invitation(address, &pass, Instant::now() + config.peer_timeout);
+        let failed = |cause| Error::startup(format!("rank {rank} could not reach rank 0 at {address}: {cause}"));
+        Self::elsewhere(invitation.map_err(failed)?, size)
     }
+}
+
+fn fetch_invitation(address: SocketAddr, pass: &Pass, deadline: Instant) -> io::Result<Invitation> {
+    let mut link = Framed::dial(address, pass, 0)?;
+    link.send(&());
+    Interrupt::new(&mut || false).wait(&mut link, deadline, Framed::recv)
 }
 
 /// Every rank's message.

@@ -1,4 +1,4 @@
-//! Under mpirun, the rendezvous address and the token travel over MPI.
+//! Under mpirun, the ranks find their rendezvous over MPI.
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Token};
@@ -62,6 +63,38 @@ pub(super) struct Invitation {
     pub token: String,
 }
 
+/// Where they get it.
+pub(super) enum Inviter {
+    /// A Unix socket, for processes of the same user.
+    Local(Socket),
+    /// For those whose public keys it knows.
+    Remote(Lobby),
+}
+
+impl Inviter {
+    fn wakers(&self) -> Vec<PollFd<'_>> {
+        match self {
+            Self::Local(socket) => vec![readable(socket)],
+            Self::Remote(lobby) => lobby.wakers().collect(),
+        }
+    }
+
+    fn invite(&mut self, invitation: &Invitation, now: Instant) {
+        match self {
+            Self::Local(socket) => std::iter::from_fn(|| socket.accept().ok())
+                .filter(Socket::peer_is_same_user)
+                .for_each(|caller| Framed::new(caller).send(invitation)),
+            Self::Remote(lobby) => {
+                lobby.advance(now).into_iter().for_each(|((), link)| lobby.dismiss(link, invitation))
+            }
+        }
+    }
+
+    fn is_starved(&self) -> bool {
+        matches!(self, Self::Remote(lobby) if lobby.gate.is_starved())
+    }
+}
+
 /// Where the ranks of a job find each other, for programs that start ranks themselves. It serves until it is dropped.
 ///
 /// ```
@@ -110,17 +143,16 @@ impl Rendezvous {
         Self::serve(listen(address)?, None, size, Token::generate()?)
     }
 
-    /// Callers of the same user on `inviter`, a Unix socket, get an [`Invitation`].
     pub(super) fn serve(
         (listener, address): (Socket, SocketAddr),
-        inviter: Option<Socket>,
+        inviter: Option<Inviter>,
         size: usize,
         token: Token,
     ) -> Result<Self> {
         let control = Control::new()?;
         let service = Service {
             lobby: Lobby::new(listener, Pass::for_rendezvous(&token)),
-            inviter: inviter.map(|socket| (socket, Invitation { address, token: token.expose().to_owned() })),
+            inviter: inviter.map(|inviter| (inviter, Invitation { address, token: token.expose().to_owned() })),
             size,
             control: control.clone(),
             waiting: Vec::new(),
@@ -134,6 +166,7 @@ impl Rendezvous {
         Ok(Self { address, size, token: Token::new(token), control: Control::new()?, thread: None })
     }
 
+    #[cfg(feature = "mpi")]
     pub(super) fn invitation(&self) -> Invitation {
         Invitation { address: self.address, token: self.token.expose().to_owned() }
     }
@@ -191,7 +224,7 @@ struct Guest {
 
 struct Service {
     lobby: Lobby,
-    inviter: Option<(Socket, Invitation)>,
+    inviter: Option<(Inviter, Invitation)>,
     size: usize,
     control: Arc<Control>,
     /// Once these have their answer, the service starts on the next generation.
@@ -203,7 +236,7 @@ impl Service {
         while !self.control.stop.load(SeqCst) {
             let mut wakers: Vec<_> = self.lobby.wakers().chain(self.waiting.iter().map(|it| it.link.waker())).collect();
             wakers.extend(
-                self.inviter.iter().map(|(socket, _)| readable(socket)).chain([readable(&self.control.changed)]),
+                self.inviter.iter().flat_map(|(inviter, _)| inviter.wakers()).chain([readable(&self.control.changed)]),
             );
             os::poll_until(&mut wakers, self.waiting.iter().map(|guest| guest.deadline).min());
             self.control.changed.clear();
@@ -215,17 +248,13 @@ impl Service {
     }
 
     fn receive(&mut self) -> Result<()> {
-        while let Some((inviter, invitation)) = &self.inviter
-            && let Ok(caller) = inviter.accept()
-        {
-            if caller.peer_is_same_user() {
-                Framed::new(caller).send(invitation);
-            }
-        }
         let now = Instant::now();
+        if let Some((inviter, invitation)) = &mut self.inviter {
+            inviter.invite(invitation, now);
+        }
         let guest = |(hello, link): (Hello, _)| Guest { link, deadline: now + hello.patience.min(LONGEST_WAIT), hello };
         self.waiting.extend(self.lobby.advance(now).into_iter().map(guest));
-        if self.lobby.gate.is_starved() {
+        if self.lobby.gate.is_starved() || self.inviter.as_ref().is_some_and(|(inviter, _)| inviter.is_starved()) {
             self.control.changed.set();
             std::thread::sleep(Duration::from_millis(10));
             return Err(Error::startup(

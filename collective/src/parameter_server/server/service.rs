@@ -108,14 +108,14 @@ impl Service {
         let lobby_len = wakers.len();
         wakers.extend([readable(&self.control.wake)].into_iter().chain(self.workers.values().map(Connection::waker)));
         wakers.extend(peers.iter().map(|peer| peer.link.waker()));
-        os::poll(
-            &mut wakers,
-            Some(if self.applier.is_busy() { Duration::ZERO } else { SLICE.min(self.cluster.beat()) }),
-        );
+        let has_work = self.applier.is_busy() || self.workers.values().any(|it| it.peer.link.socket.has_unread());
+        os::poll(&mut wakers, Some(if has_work { Duration::ZERO } else { SLICE.min(self.cluster.beat()) }));
 
         let idle: Vec<_> = wakers.iter().map(|waker| waker.revents().is_empty()).collect();
         let peers = self.workers.values_mut().map(|it| &mut it.peer).chain(peers);
-        peers.zip(&idle[lobby_len + 1..]).for_each(|(peer, &is_idle)| peer.link.is_idle = is_idle);
+        peers
+            .zip(&idle[lobby_len + 1..])
+            .for_each(|(peer, &is_idle)| peer.link.is_idle = is_idle && !peer.link.socket.has_unread());
         if !idle[lobby_len] {
             self.control.wake.clear();
         }

@@ -190,7 +190,7 @@ def _failure() -> BaseException | None:
 @cache
 def _outlast_threads(process: int) -> None:
     """`multiprocessing` finalizes before it joins a process's threads, which may be saving a checkpoint."""
-    join_all: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
+    join_all: Callable[[], object] = threading._shutdown
     multiprocessing.util.Finalize(None, lambda: _failure() or join_all(), exitpriority=1)
 
 

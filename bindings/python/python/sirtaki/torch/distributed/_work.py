@@ -96,7 +96,7 @@ class Work(dist.Work):
         return self._future
 
     def get_future_result(self) -> Future[Any]:
-        results = torch._C._distributed_c10d.WorkResult
+        results: Any = torch._C._distributed_c10d.WorkResult
         return self.get_future().then(lambda _: int(results.COMM_ERROR if self._error else results.SUCCESS))
 
     def _watch(self) -> None:
