@@ -18,7 +18,7 @@ TEST_WITH = MPICC=mpicc.$1 MPIRUN=mpirun.$1 cargo test --workspace --locked $2 -
 
 .PHONY: demo check dist test test-default test-openmpi test-mpich test-python test-tensorflow test-wheel
 .PHONY: test-cluster test-image test-slurm test-terraform test-gpu test-gpu-simulated test-packages
-.PHONY: test-torch-distributed
+.PHONY: test-torch-distributed test-tensorflow-2.15
 .PHONY: python-module lint bench bench-gpu bench-gpu-simulated gpu-bundle compare ptx
 .NOTPARALLEL:
 
@@ -75,9 +75,16 @@ test-torch-distributed: python-module
 	$(call PYTORCH_SUITE,BACKEND=sirtaki,66)
 	$(call PYTORCH_SUITE,BACKEND=gloo SIRTAKI_REPLACE=gloo,90)
 
+# The tests for any Keras, with the programs in $1 and the variables $2, on $3 ranks.
+KERAS_TESTS = $2 timeout 900 $1/sirtaki run -np $3 -- $1/$(PYTEST) $(PYTHON_TESTS)/tf/ranks && \
+	$2 $1/$(PYTEST) $(PYTHON_TESTS)/tf/commands/test_horovod_scripts.py
 test-tensorflow: python-module
-	$(call ON_RANKS,$(TENSORFLOW),$(PYTHON_TESTS)/tf/ranks)
-	$(TENSORFLOW)/$(PYTEST) $(PYTHON_TESTS)/tf/commands
+	$(call KERAS_TESTS,$(TENSORFLOW),,3)
+	$(call KERAS_TESTS,$(TENSORFLOW),TF_USE_LEGACY_KERAS=1,2)
+	$(TENSORFLOW)/$(PYTEST) $(PYTHON_TESTS)/tf/commands --ignore-glob '*horovod_scripts.py'
+
+test-tensorflow-2.15: python-module
+	$(call KERAS_TESTS,$(shell scripts/python-env tensorflow-2.15)/bin,,2)
 
 test-wheel: test-packages
 	scripts/test-wheel

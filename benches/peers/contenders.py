@@ -94,7 +94,7 @@ class Commands:
         return ["env", *variables, *run, *script]
 
     def _sirtaki_run(self, job: Job, *variables: str) -> list[str]:
-        variables += (f"SIRTAKI_ALGORITHM={job.algorithm}",)
+        variables += (f"SIRTAKI_ALGORITHM={job.algorithm}", f"SIRTAKI_ENCRYPTION={job.encryption}")
         run = [f"{self.binaries}/sirtaki", "run", *placement(job)]
         return [*run, *(f"--env={variable}" for variable in variables), "--"]
 

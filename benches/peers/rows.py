@@ -75,7 +75,8 @@ def workloads() -> list[Comparison]:
 def tcp() -> list[Comparison]:
     return [
         Comparison("speed against the faster Open MPI", [TCP], by(("openmpi4", "openmpi5"), TCP), mean=1),
-        Comparison("speed against gloo", [TCP], by(("gloo",), TCP), mean=2),
+        Comparison("speed against gloo", [TCP], by(("gloo",), TCP), mean=5),
+        Comparison("time against no encryption", [TCP], [replace(TCP, encryption="off")], is_cost=True),
     ]
 
 

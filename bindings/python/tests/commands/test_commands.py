@@ -145,9 +145,10 @@ def test_run_returns_the_results_by_rank(controller, capsys):
 def test_elastic_flags_reach_the_launcher():
     script = ["--host-discovery-script", "echo localhost", "--slots-per-host", 3, "--network-interface", "lo"]
     flags = "-np 2 --min-np 1 --max-np 2 --reset-limit 0 --blacklist-cooldown-range 2 9 --verbose"
-    show = "echo $HOROVOD_ELASTIC $HOROVOD_HOSTNAME $HOROVOD_LOCAL_RANK"
+    show = "echo $HOROVOD_ELASTIC $HOROVOD_HOSTNAME $HOROVOD_RANK/$HOROVOD_SIZE"
+    show += " $HOROVOD_LOCAL_RANK/$HOROVOD_LOCAL_SIZE $HOROVOD_CROSS_RANK/$HOROVOD_CROSS_SIZE"
     done = run("horovodrun", *script, *flags.split(), "sh", "-c", show, HOROVOD_ELASTIC_TIMEOUT="77")
-    assert sorted(done.stdout.splitlines()) == ["[0]<stdout>:1 localhost 0", "[1]<stdout>:1 localhost 1"], done
+    assert sorted(done.stdout.splitlines()) == [f"[{it}]<stdout>:1 localhost {it}/2 {it}/2 0/1" for it in (0, 1)], done
     assert done.returncode == 0 and "--slots=3 --elastic-timeout=77 --reset-limit=0 --cooldown 2 9" in done.stderr
 
 

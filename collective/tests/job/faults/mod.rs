@@ -156,7 +156,11 @@ impl Cell {
             }
             Fault::Reset(Link::Health) => on_a_link("was lost: *, on its link to", ""),
             Fault::Reset(_) => on_a_link(unreachable, ": "),
-            Fault::Swallowed(_) => vec!["a link has lost data that rank* waited for: nothing has moved for 6s".into()],
+            Fault::Swallowed(_) => {
+                // Only a record that is cut in two shows which link it is.
+                let unnamed = "a link has lost data that rank* waited for: nothing has moved for 6s".into();
+                [on_a_link(unreachable, ": their * link has carried nothing for 6s"), vec![unnamed]].concat()
+            }
             Fault::DialBlackHoled => {
                 vec![format!("{blamed} {unreachable} rank * (*): calls to * have gone unanswered")]
             }

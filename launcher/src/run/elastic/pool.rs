@@ -114,6 +114,25 @@ impl Pool {
         self.workers.values().filter(|worker| worker.standing == Standing::Member).count()
     }
 
+    /// Where a member stands among the present ones, by Horovod's names for that.
+    pub fn place_of(&self, worker: usize) -> [(&'static str, usize); 6] {
+        let own = &self.workers[&worker];
+        let place = |is_counted: &dyn Fn(&Occupant) -> bool| {
+            let counted = || self.workers.iter().filter(|(_, it)| it.standing == Standing::Member && is_counted(it));
+            (counted().filter(|(number, _)| **number < worker).count(), counted().count())
+        };
+        let ((rank, size), (cross_rank, cross_size)) = (place(&|_| true), place(&|it| it.slot == own.slot));
+        let local_size = place(&|it| it.host == own.host).1;
+        [
+            ("HOROVOD_RANK", rank),
+            ("HOROVOD_SIZE", size),
+            ("HOROVOD_LOCAL_RANK", own.slot),
+            ("HOROVOD_LOCAL_SIZE", local_size),
+            ("HOROVOD_CROSS_RANK", cross_rank),
+            ("HOROVOD_CROSS_SIZE", cross_size),
+        ]
+    }
+
     pub fn host_of(&self, worker: usize) -> Option<&str> {
         self.workers.get(&worker).map(|worker| worker.host.as_str())
     }

@@ -109,7 +109,7 @@ impl<'a, T: Send + 'static> Workers<'a, T> {
                 Action::Start { worker, host, slot, local_size } => {
                     let here =
                         self.links.get(&host).and_then(|link| link.way_here).context("a host has not answered")?;
-                    let start = Start { local_size, ..self.start(worker, &host, slot, introduce(worker, slot, here))? };
+                    let start = Start { local_size, ..self.start(worker, &host, introduce(worker, slot, here))? };
                     self.send(&host, Order::Start(Box::new(start)));
                 }
                 Action::Dismiss(worker) => self.news.push_back(News::Unwanted(worker)),
@@ -119,12 +119,12 @@ impl<'a, T: Send + 'static> Workers<'a, T> {
         Ok(())
     }
 
-    fn start(&mut self, worker: usize, host: &str, slot: usize, mut own: Vec<(&str, String)>) -> Result<Start> {
+    fn start(&mut self, worker: usize, host: &str, mut own: Vec<(&str, String)>) -> Result<Start> {
         allow_open_files(3 * self.pool.running().count());
         self.errors.insert(worker, self.fleet.console.open(worker, worker, &format!("worker.{worker}"))?);
         if self.plan.is_like_horovod {
-            let place = [("HOROVOD_HOSTNAME", Host::new(host, 1).address()), ("HOROVOD_LOCAL_RANK", slot.to_string())];
-            own.extend(place.into_iter().chain([("HOROVOD_ELASTIC", "1".into())]));
+            own.extend(self.pool.place_of(worker).map(|(name, value)| (name, value.to_string())));
+            own.extend([("HOROVOD_HOSTNAME", Host::new(host, 1).address()), ("HOROVOD_ELASTIC", "1".into())]);
         }
         let own = own.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let input = if self.input.is_some() { Input::Kept } else { Input::Nothing };

@@ -1,4 +1,4 @@
-"""Horovod's interface for Keras 3 on TensorFlow: `import sirtaki.keras as hvd`."""
+"""Horovod's interface for Keras 2 or 3 on TensorFlow: `import sirtaki.keras as hvd`."""
 
 from sirtaki import _basics
 from sirtaki._basics import *

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from sirtaki import _basics
 from sirtaki._operations import Average
 from sirtaki._state import ProcessSet, global_process_set
-from sirtaki.tensorflow import mpi_ops
+from sirtaki.tensorflow import _keras, mpi_ops
+from sirtaki.tensorflow._keras import keras
 from sirtaki.tensorflow._optimizer import shared_variables
 from sirtaki.tensorflow.compression import Compression
 
@@ -57,12 +57,12 @@ def broadcast_global_variables(
     """
     if model is None:
         raise RuntimeError(
-            "Keras 3 keeps no list of all variables; call broadcast_global_variables(root_rank, model), or pass "
+            "Keras keeps no list of all variables; call broadcast_global_variables(root_rank, model), or pass "
             "callbacks.BroadcastGlobalVariablesCallback(root_rank) to fit()"
         )
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None:
-        is_built_anywhere = any(_basics.allgather_object(optimizer.built, process_set=process_set))
-        if is_built_anywhere and not optimizer.built:
-            optimizer.build(model.trainable_weights)
+        is_built_anywhere = any(_basics.allgather_object(_keras.is_built(optimizer), process_set=process_set))
+        if is_built_anywhere:
+            _keras.build(optimizer, model.trainable_weights)
     mpi_ops.broadcast_(shared_variables(model, optimizer, local_variables), root_rank, process_set=process_set)

@@ -6,12 +6,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import keras
-from keras.optimizers import Optimizer
-
 from sirtaki._operations import Average
 from sirtaki._state import ProcessSet, global_process_set
 from sirtaki.tensorflow import _optimizer
+from sirtaki.tensorflow._keras import Optimizer, keras
 from sirtaki.tensorflow.compression import Compression
 
 
@@ -55,7 +53,7 @@ def PartialDistributedOptimizer(
 ) -> Optimizer:
     """A `DistributedOptimizer` with which each rank trains its own weights of `local_layers`."""
     optimizer = DistributedOptimizer(optimizer, *arguments, **options)
-    optimizer._reducer.add_local_layers(local_layers)
+    optimizer._sharing.reducer.add_local_layers(local_layers)
     return optimizer
 
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable
 from typing import Any, Callable, Optional
 
-import keras
 import numpy as np
 
 from sirtaki import _basics, _state
 from sirtaki._state import ProcessSet, global_process_set
 from sirtaki.keras._functions import broadcast_global_variables
+from sirtaki.tensorflow._keras import keras, momenta_with_rate
 from sirtaki.tensorflow.mpi_ops import grouped_allreduce
 
 __all__ = [
@@ -111,7 +111,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         self.current_epoch = 0
 
     def _steps(self) -> int:
-        steps: int | None = self.steps_per_epoch or (self.params or {}).get("steps")
+        steps: int | None = self.steps_per_epoch or (getattr(self, "params", None) or {}).get("steps")
         if not steps:
             raise ValueError(f"the length of an epoch is unknown; pass steps_per_epoch to {type(self).__name__}")
         return steps
@@ -139,16 +139,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         old_rate = self._rate()
         self.model.optimizer.learning_rate = rate
         if self.momentum_correction and old_rate > 0:
-            for momentum in _momenta_with_rate(self.model.optimizer):
+            for momentum in momenta_with_rate(self.model.optimizer):
                 momentum.assign(momentum * (rate / old_rate))
-
-
-def _momenta_with_rate(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
-    """SGD and RMSprop gather steps, which have the learning rate in them. The other optimizers gather gradients."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not isinstance(optimizer, (keras.optimizers.SGD, keras.optimizers.RMSprop)) or not optimizer.momentum:
-        return []
-    return [variable for variable in optimizer.variables if variable.name.endswith("_momentum")]
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):

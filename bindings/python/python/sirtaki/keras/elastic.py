@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
-
 from sirtaki import elastic
 from sirtaki.elastic import *
 from sirtaki.elastic import ObjectState, State
 from sirtaki.keras.callbacks import Logs
+from sirtaki.tensorflow._keras import Optimizer, keras
 from sirtaki.tensorflow.elastic import TensorFlowKerasState
 
 __all__ = ["CommitStateCallback", "KerasState", "UpdateBatchStateCallback", "UpdateEpochStateCallback"]
@@ -22,7 +21,7 @@ _END_OF_EPOCH = object()
 class KerasState(TensorFlowKerasState):
     """An `ObjectState` that also copies a model, which must be built, and an optimizer, by default the model's."""
 
-    def __init__(self, model: keras.Model, optimizer: keras.Optimizer | None = None, **kwargs: Any) -> None:
+    def __init__(self, model: keras.Model, optimizer: Optimizer | None = None, **kwargs: Any) -> None:
         super().__init__(model, optimizer, **kwargs)
 
 

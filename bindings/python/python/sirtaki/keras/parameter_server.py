@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 from sirtaki._job import Data, Job, Named, Rule, local_rank
 from sirtaki.tensorflow._graph import HOST, run_in_order, unconverted
+from sirtaki.tensorflow._optimizer import Distributed, marked
 
 __all__ = ["Data", "DistributedOptimizer", "Job", "local_rank"]
 
@@ -43,19 +44,21 @@ def DistributedOptimizer(optimizer: Optimizer, model: keras.Model, data: Data | 
     with keras.name_scope(optimizer.name, caller=optimizer):
         optimizer.build(model.trainable_weights)
     optimizer.job = _Job(optimizer, model, data)
-    plain: type = type(optimizer)
-    object.__setattr__(optimizer, "__class__", _distributed_class(plain))
+    vars(object)["__class__"].__set__(optimizer, _distributed_class(optimizer.__class__))
+    Distributed.has_servers = True
     # XLA cannot compile a push, and `compile` would turn it on if there is a GPU.
     model.supports_jit = model.jit_compile = False
     return optimizer
 
 
 def _check(optimizer: Optimizer, model: keras.Model, data: Data | None) -> None:
+    if keras.__version__.startswith("2."):
+        raise ValueError(f"parameter servers need Keras 3, and this is {keras.__version__}")
     if keras.backend.backend() != "tensorflow":
         raise ValueError(f"Keras must run on TensorFlow, not on {keras.backend.backend()}")
     if isinstance(optimizer, _Distributed):
         raise ValueError("the optimizer is distributed already")
-    if type(optimizer) not in (SGD, Adagrad, Adam, AdamW):
+    if optimizer.__class__ not in (SGD, Adagrad, Adam, AdamW):
         kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
         raise ValueError(f"the servers have the SGD, Adagrad, Adam and AdamW of Keras 3, not {kind}")
     if not isinstance(model, keras.Layer) or not model.built or not model.trainable_weights:
@@ -81,6 +84,9 @@ class _Distributed(Optimizer):
     """Goes before the optimizer's own class, which still unscales, accumulates and clips the gradients."""
 
     job: _Job
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "name": marked(self.name, None)}
 
     def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
         """The servers do."""

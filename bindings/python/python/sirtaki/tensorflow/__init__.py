@@ -1,4 +1,4 @@
-"""Horovod's interface for TensorFlow 2 with Keras 3: `import sirtaki.tensorflow as hvd`."""
+"""Horovod's interface for TensorFlow 2 with Keras 2 or 3: `import sirtaki.tensorflow as hvd`."""
 
 from sirtaki.tensorflow import elastic, mpi_ops
 from sirtaki.tensorflow._optimizer import DistributedOptimizer

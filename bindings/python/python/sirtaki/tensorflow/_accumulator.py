@@ -8,7 +8,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from sirtaki import _state
-from sirtaki.tensorflow._reducer import Gradient, identity
+from sirtaki.tensorflow._keras import Gradient, identity
 
 
 class Accumulator:
@@ -21,6 +21,9 @@ class Accumulator:
         self._count: tf.Variable = None
         self._sums: dict[int, tf.Variable] = {}
         _state.restartable.add(self)
+
+    def fresh(self) -> Accumulator:
+        return Accumulator(self._passes, self._should_average)
 
     def _restart(self) -> None:
         for variable in [] if self._count is None else [self._count, *self._sums.values()]:
@@ -36,8 +39,11 @@ class Accumulator:
             if self._count is None:
                 self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
             for gradient, variable in zip(gradients, variables):
+                # A variable that this trace has made cannot be read yet.
                 if gradient is not None and identity(variable) not in self._sums:
-                    self._sums[identity(variable)] = tf.Variable(tf.zeros_like(variable), trainable=False)
+                    self._sums[identity(variable)] = tf.Variable(
+                        tf.zeros(variable.shape, variable.dtype), trainable=False
+                    )
         sums = [self._sums.get(identity(variable)) for variable in variables]
         for total, gradient in zip(sums, gradients):
             if total is not None and gradient is not None:

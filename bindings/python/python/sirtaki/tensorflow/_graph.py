@@ -16,6 +16,8 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from sirtaki import _state
+from sirtaki.errors import CollectiveError
+from sirtaki.tensorflow._errors import for_tensorflow
 
 HOST = "/device:CPU:0"
 
@@ -57,8 +59,11 @@ def run_in_order(
 ) -> list[tf.Tensor]:
     """Calls `function` with `inputs` in host memory: at once, or each time that the graph being traced runs."""
     if tf.executing_eagerly():
-        with tf.device(HOST):
-            return function(*inputs)
+        try:
+            with tf.device(HOST):
+                return function(*inputs)
+        except (CollectiveError, ValueError) as error:
+            raise for_tensorflow(error) from None
     graph = tf.compat.v1.get_default_graph()
     if not graph.building_function:
         raise ValueError("Sirtaki runs eagerly or in a tf.function, and not in the sessions of TensorFlow 1")

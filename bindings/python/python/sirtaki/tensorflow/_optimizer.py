@@ -1,63 +1,121 @@
-"""DistributedOptimizer, for the optimizers of Keras 3."""
+"""DistributedOptimizer.
+
+A copy of a distributed optimizer must never step by itself, since the ranks would drift apart in silence. So its
+configuration has a mark in its name, which plain Keras takes for a name like any other. A copy that is made from that
+within the process is distributed like the original, and one that comes from a file refuses to step among several ranks.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
-from keras.optimizers import LossScaleOptimizer, Optimizer
 
+from sirtaki import _basics, _state
 from sirtaki._operations import Adasum, Average, Min
 from sirtaki._state import ProcessSet, global_process_set
+from sirtaki.tensorflow import _keras
 from sirtaki.tensorflow._accumulator import Accumulator
-from sirtaki.tensorflow._graph import unconverted
-from sirtaki.tensorflow._reducer import Gradient, Reducer, check_groups, identity
+from sirtaki.tensorflow._keras import Gradient, Optimizer, Step, identity, innermost, keras
+from sirtaki.tensorflow._reducer import Reducer, check_groups
 from sirtaki.tensorflow.compression import Compression
 from sirtaki.tensorflow.mpi_ops import allreduce, grouped_allreduce
 
+_MARK = ".sirtaki"
 
-class Distributed(Optimizer):
+
+@dataclasses.dataclass(eq=False)
+class _Sharing:
+    reducer: Reducer
+    accumulator: Accumulator
+    is_copy: bool = False
+
+    def for_copy(self) -> _Sharing | None:
+        """A copy may be for another model, whose local variables are not known."""
+        if self.reducer.local_variables or self.reducer.local_layers:
+            return None
+        return _Sharing(self.reducer.fresh(), self.accumulator.fresh(), is_copy=True)
+
+
+class _MarkedName(str):
+    """It knows its optimizer for as long as it stays in this process."""
+
+    sharing: _Sharing | None = None
+
+    def __deepcopy__(self, memo: object) -> _MarkedName:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def marked(name: str, sharing: _Sharing | None) -> str:
+    text = _MarkedName(name.removesuffix(_MARK) + _MARK)
+    text.sharing = sharing
+    return text
+
+
+class Distributed(_keras.Stepping):
     """Goes before the optimizer's own class."""
 
-    built: bool
-    _reducer: Reducer
-    _accumulator: Accumulator
+    # None in a copy that does not know how the original shares its gradients.
+    _sharing: _Sharing | None = None
     # Whether a LossScaleOptimizer around this one accumulates and reduces in its place.
     _is_inner = False
+    # Whether this process is a worker of parameter servers.
+    has_servers = False
+    # Keras's own would make a plain one.
+    __deepcopy__ = None
 
     def register_local_var(self, var: Any) -> None:
         """Leaves the gradient of `var` out of the reduction, so that each rank trains its own."""
-        self._reducer.add_local_variable(var)
+        self._known_sharing().reducer.add_local_variable(var)
 
-    @unconverted
-    def apply(self, grads: Sequence[Gradient], trainable_variables: Sequence[Any] | None = None) -> None:
-        if self._is_inner or not len(grads) or (trainable_variables is None and not self.built):
-            super().apply(grads, trainable_variables)
-            return
-        variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
-        if len(grads) != len(variables):
-            raise ValueError(f"there are {len(grads)} gradients for {len(variables)} variables")
-        if not self.built:
-            # The state must exist after the first pass, to be broadcast, even if that pass takes no step.
-            with keras.name_scope(self.name, caller=self):
-                self.build(variables)
-            self.built = True
-        self._accumulator.add(grads, variables, lambda gradients: self._step(gradients, variables))
+    def _known_sharing(self) -> _Sharing:
+        if self._sharing is None:
+            raise ValueError(
+                "this is a copy of a distributed optimizer, with which each rank would train alone; pass it to "
+                "DistributedOptimizer() with the original's options, or load its model with hvd.load_model()"
+            )
+        return self._sharing
 
-    def _step(self, gradients: list[Gradient], variables: list[Any]) -> None:
-        reducer = self._reducer
+    def get_config(self: Any) -> dict[str, Any]:
+        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
+        return config if innermost(self) is not self else {**config, "name": marked(config["name"], self._sharing)}
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        plain: Any = object.__new__(self.__class__)
+        vars(plain).update(vars(self), _sharing=None)
+        return _as_copy, (plain, marked("", self._sharing))
+
+    def _distributed_step(self: Any, gradients: list[Gradient], variables: list[Any], plain_step: Step) -> object:
+        if self._is_inner or not gradients or self._sharing is None and not _has_company():
+            return plain_step(gradients, variables)
+        sharing = self._known_sharing()
+        if len(gradients) != len(variables):
+            raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
+        # The state must exist after the first pass, to be broadcast, even if that pass takes no step.
+        _keras.build(self, variables)
+        sharing.accumulator.add(gradients, variables, lambda sums: self._step(sums, variables, plain_step))
+        return None
+
+    def _step(self, gradients: list[Gradient], variables: list[Any], plain_step: Step) -> None:
+        reducer = self._known_sharing().reducer
         reducer.check_weights(variables)
-        if reducer.op != Adasum or reducer.is_alone():
-            # Keras unscales and clips in `apply`, so it does that to the gradients of all ranks.
-            super().apply(reducer.reduce(gradients, variables), variables)
-            return
         local = reducer.local()
+        is_adasum = reducer.op == Adasum and not reducer.is_alone()
+        if innermost(self) is not self and (local or is_adasum) and not reducer.is_alone():
+            gradients = _with_all_overflows(gradients, reducer.process_set)
+        if not is_adasum:
+            # Keras unscales and clips in its step, so it does that to the gradients of all ranks.
+            plain_step(reducer.reduce(gradients, variables), variables)
+            return
         shared = [variable for variable in variables if identity(variable) not in local]
         starts = [tf.convert_to_tensor(variable) for variable in shared]
-        super().apply(gradients, variables)
+        plain_step(gradients, variables)
         changes = [tf.convert_to_tensor(variable) - start for variable, start in zip(shared, starts)]
         changes = grouped_allreduce(
             changes, compression=reducer.compression, op=Adasum, process_set=reducer.process_set
@@ -66,63 +124,100 @@ class Distributed(Optimizer):
             variable.assign(start + change)
 
 
-class _DistributedLossScale(Distributed):
-    def check_finite(self, grads: Sequence[Gradient]) -> tf.Tensor:
-        """An overflow in a shared gradient has reached all ranks already, but one in a local gradient has not."""
-        is_finite, reducer = super().check_finite(grads), self._reducer
-        if reducer.is_alone() or not reducer.local():
-            return is_finite
-        return allreduce(tf.cast(is_finite, tf.int32), op=Min, process_set=reducer.process_set) > 0
+def _has_company() -> bool:
+    return Distributed.has_servers or _basics.is_initialized() and (_state.is_elastic() or _basics.size() > 1)
+
+
+def _with_all_overflows(gradients: list[Gradient], members: ProcessSet) -> list[Gradient]:
+    """All ranks must skip the same steps, and an overflow in a gradient that is not reduced would stay on one."""
+    values = [it.values if isinstance(it, tf.IndexedSlices) else it for it in gradients if it is not None]
+    is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(it)) for it in values])
+    factor = tf.where(allreduce(tf.cast(is_finite, tf.int32), op=Min, process_set=members) > 0, 1.0, float("nan"))
+    return [it if it is None else tf.math.scalar_mul(tf.cast(factor, it.dtype), it) for it in gradients]
+
+
+def reducer_of(optimizer: Optimizer | None) -> Reducer | None:
+    sharing = optimizer._sharing if isinstance(optimizer, Distributed) else None
+    return sharing.reducer if sharing else None
 
 
 def shared_variables(model: keras.Model, optimizer: Optimizer | None, local_variables: Iterable[Any] = ()) -> list[Any]:
     """The variables of both, but for `local_variables`, those that the optimizer keeps local, and its state for them."""
-    local = set(map(identity, local_variables))
-    if isinstance(optimizer, Distributed):
-        local.update(optimizer._reducer.local())
-    # Keras names an optimizer's state after the weight that it is for.
-    prefixes = tuple(f"{it.path.replace('/', '_')}_" for it in model.weights if identity(it) in local)
-    state = [it for it in ([] if optimizer is None else optimizer.variables) if not it.name.startswith(prefixes)]
-    return [weight for weight in model.weights if identity(weight) not in local] + state
+    _keras.require(model, keras.layers.Layer, "expected a model")
+    reducer, weights = reducer_of(optimizer), _keras.weights_of(model)
+    local = {*map(identity, local_variables), *(reducer.local() if reducer else ())}
+    own = [weight for weight in weights if identity(weight) in local]
+    state = [] if optimizer is None else _keras.state_of(optimizer)
+    state = [it for it in state if not any(_keras.is_state_for(it, weight) for weight in own)]
+    return [weight for weight in weights if identity(weight) not in local] + state
 
 
 @functools.cache
 def _distributed_class(plain: type) -> type:
-    mixin = _DistributedLossScale if issubclass(plain, LossScaleOptimizer) else Distributed
     # Keras saves an object under its `__class__`, so a model's file names the plain optimizer and loads anywhere.
-    return type(plain.__name__, (mixin, plain), {"__class__": property(lambda _: plain)})
+    metaclass: Any = type(plain)
+    made: type = metaclass(plain.__name__, (Distributed, plain), {"__class__": property(lambda _: plain)})
+    return made
 
 
-def _distribute(optimizer: Optimizer, reducer: Reducer, accumulator: Accumulator) -> None:
-    optimizer._reducer, optimizer._accumulator = reducer, accumulator
-    plain: type = type(optimizer)
-    object.__setattr__(optimizer, "__class__", _distributed_class(plain))
+def _distribute(optimizer: Optimizer, sharing: _Sharing | None) -> Optimizer:
+    """A LossScaleOptimizer skips the inner optimizer on a rank whose gradients overflow, so the outer one reduces."""
+    for it in {innermost(optimizer), optimizer}:
+        vars(it)["_sharing"] = sharing
+        vars(object)["__class__"].__set__(it, _distributed_class(it.__class__))
+    if innermost(optimizer) is not optimizer:
+        vars(innermost(optimizer))["_is_inner"] = True
+    return optimizer
 
 
-@functools.cache
+def _as_copy(optimizer: Optimizer, name: str) -> Optimizer:
+    original = getattr(name, "sharing", None)
+    return _distribute(optimizer, original and original.for_copy())
+
+
 def _adapt_keras() -> None:
-    """Keras makes two choices without asking the optimizer, and both are wrong for a distributed one."""
-    construct, make_train_function = LossScaleOptimizer.__init__, keras.Model.make_train_function
+    """Keras does three things without asking the optimizer, and each is wrong for a distributed one."""
 
-    # `compile` adds a LossScaleOptimizer for mixed precision. That skips the inner optimizer on a rank whose gradients
-    # overflow, and would leave the others waiting, so the reduction moves to the outer one.
-    @functools.wraps(construct)
-    def construct_distributed(self: LossScaleOptimizer, *arguments: Any, **options: Any) -> None:
-        construct(self, *arguments, **options)
-        inner = self.inner_optimizer
-        if isinstance(inner, Distributed):
-            _distribute(self, inner._reducer, inner._accumulator)
-            inner._is_inner = True
+    def copying(from_config: Any) -> Any:
+        @functools.wraps(from_config)
+        def copy_from_config(kind: type, config: dict[str, Any], *arguments: Any, **options: Any) -> Optimizer:
+            name = config.get("name") or ""
+            if not name.endswith(_MARK):
+                return from_config(kind, config, *arguments, **options)
+            return _as_copy(
+                from_config(kind, {**config, "name": name.removesuffix(_MARK)}, *arguments, **options), name
+            )
 
-    # `compile` turns XLA on if there is a GPU, and XLA cannot compile a collective.
+        return classmethod(copy_from_config)
+
+    # `compile` adds a LossScaleOptimizer for mixed precision.
+    def wrapping(construct: Any) -> Any:
+        @functools.wraps(construct)
+        def construct_distributed(self: Optimizer, *arguments: Any, **options: Any) -> None:
+            construct(self, *arguments, **options)
+            if isinstance(self.inner_optimizer, Distributed):
+                _distribute(self, self.inner_optimizer._sharing)
+
+        return construct_distributed
+
+    # `compile` may turn XLA on, and XLA cannot compile a collective.
+    make_train_function = keras.Model.make_train_function
+
     @functools.wraps(make_train_function)
     def make_without_xla(self: keras.Model, *arguments: Any, **options: Any) -> Any:
-        optimizer = getattr(self, "optimizer", None)
-        if isinstance(optimizer, Distributed) and not optimizer._reducer.is_alone():
+        reducer = reducer_of(getattr(self, "optimizer", None))
+        if reducer and not reducer.is_alone():
             self.jit_compile = False
         return make_train_function(self, *arguments, **options)
 
-    LossScaleOptimizer.__init__, keras.Model.make_train_function = construct_distributed, make_without_xla
+    for kind in _keras.OPTIMIZERS:
+        kind.from_config = copying(kind.from_config.__func__)
+    for kind in _keras.LOSS_SCALERS:
+        kind.__init__ = wrapping(kind.__init__)
+    keras.Model.make_train_function = make_without_xla
+
+
+_adapt_keras()
 
 
 def DistributedOptimizer(
@@ -148,20 +243,17 @@ def DistributedOptimizer(
     `average_aggregated_gradients`. With `op=Adasum`, each rank takes its own step and the changes to the weights are
     combined instead. `name` and `use_locking` have no effect. The other options are those of `DistributedGradientTape`.
     """
-    if not isinstance(optimizer, Optimizer):
-        kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-        raise ValueError(f"expected an optimizer of Keras 3, not {kind}")
+    _keras.require(optimizer, _keras.OPTIMIZERS, "expected an optimizer")
     if keras.backend.backend() != "tensorflow":
         raise ValueError(
             f"Keras must run on TensorFlow, not on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow"
         )
-    inner = optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
-    if isinstance(optimizer, Distributed) or isinstance(inner, Distributed):
+    if isinstance(optimizer, Distributed) and optimizer._sharing and not optimizer._sharing.is_copy:
         raise ValueError("the optimizer is distributed already")
-    if op == Adasum and inner.use_ema:
+    if op == Adasum and getattr(innermost(optimizer), "use_ema", False):
         raise ValueError("op=Adasum cannot go with use_ema, which would average the steps that each rank takes alone")
     check_groups(num_groups, groups)
     reducer = Reducer(compression, sparse_as_dense, op, gradient_predivide_factor, process_set, scale_local_gradients)
-    _distribute(optimizer, reducer, Accumulator(backward_passes_per_step, average_aggregated_gradients))
-    _adapt_keras()
-    return optimizer
+    return _distribute(
+        optimizer, _Sharing(reducer, Accumulator(backward_passes_per_step, average_aggregated_gradients))
+    )

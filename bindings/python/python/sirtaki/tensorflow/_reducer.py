@@ -5,10 +5,9 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from sirtaki import _basics, _state
@@ -16,17 +15,10 @@ from sirtaki._operations import Average
 from sirtaki._state import ProcessSet, global_process_set
 from sirtaki._weights import WeightCheck
 from sirtaki.tensorflow._graph import current, run_in_order
+from sirtaki.tensorflow._keras import Gradient, identity, keras, require, weights_of
 from sirtaki.tensorflow.mpi_ops import grouped_allreduce
 
-# A tensor, IndexedSlices, or None.
-Gradient = Any
-
 _ADVICE = "use BroadcastGlobalVariablesCallback, or call broadcast_variables() no later than after the first step"
-
-
-def identity(variable: Any) -> int:
-    """The same for a variable of Keras and the one of TensorFlow inside it."""
-    return id(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
 def check_groups(num_groups: int, groups: object) -> None:
@@ -46,28 +38,31 @@ class Reducer:
     process_set: ProcessSet
     scale_local_gradients: bool
     # The variables that each rank trains by itself, by their identity.
-    local_variables: dict[int, Any] = field(default_factory=dict)
+    local_variables: dict[int, Any] = field(default_factory=dict, init=False)
     # A layer may have no weights until it is first called.
-    local_layers: list[keras.layers.Layer] = field(default_factory=list)
+    local_layers: list[keras.layers.Layer] = field(default_factory=list, init=False)
     # Horovod's programs broadcast after their first step, which is when an optimizer makes its state.
-    weight_check: WeightCheck = field(default_factory=lambda: WeightCheck("", 1, _ADVICE))
+    weight_check: WeightCheck = field(default_factory=lambda: WeightCheck("", 1, _ADVICE), init=False)
 
     def __post_init__(self) -> None:
         if self.predivide_factor != 1.0 and (self.op != Average or not self.predivide_factor > 0):
             raise ValueError("gradient_predivide_factor must be above 0, and needs op=Average")
+
+    def fresh(self) -> Reducer:
+        """One with the same options, and nothing local."""
+        return replace(self)
 
     def add_local_variable(self, variable: Any) -> None:
         self.local_variables[identity(variable)] = variable
 
     def add_local_layers(self, layers: keras.layers.Layer | Iterable[keras.layers.Layer] | None) -> None:
         for layer in layers if isinstance(layers, Iterable) else [] if layers is None else [layers]:
-            if not isinstance(layer, keras.layers.Layer):
-                raise ValueError(f"local_layers must be a Keras layer or a list of them, not {type(layer).__name__}")
+            require(layer, keras.layers.Layer, "local_layers must be layers")
             self.local_layers.append(layer)
 
     def local(self) -> dict[int, Any]:
         """All variables that stay local, by their identity."""
-        return {**self.local_variables, **{identity(it): it for layer in self.local_layers for it in layer.weights}}
+        return {**self.local_variables, **{identity(it): it for layer in self.local_layers for it in weights_of(layer)}}
 
     def is_alone(self) -> bool:
         """Whether this rank has nobody to share its gradients with."""

@@ -1,12 +1,17 @@
 """Hands TensorFlow's tensors to the coordinator and waits, eagerly or in a graph. Each function takes a group.
 
+The last of a function's results is the operation's *ticket*. The gradient of an unnamed operation is named after that,
+so that ranks which differentiate in different orders get an error, and no gradient of another operation.
+
 Tensors travel through host memory, since TensorFlow does not tell Python on which CUDA stream they become ready.
 """
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable, Union
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +23,11 @@ from sirtaki.tensorflow._graph import HOST, run_in_order
 
 Tensors = list[tf.Tensor]
 Options = tuple[int, float, float, int]
+# The user's, or for a gradient the ticket of its operation.
+Name = Union[str, None, tf.Tensor]
+
+# Tickets come round again, so as not to crowd other names out of the table in which the library keeps them.
+_TICKETS = 1024
 
 # TensorFlow adopts memory at any address, but its kernels abort the process unless it is a multiple of this.
 _ALIGNMENT_BYTES = 64
@@ -37,6 +47,34 @@ def dense(value: Any) -> tf.Tensor:
 def _run(kind: str, name: str | None, members: ProcessSet, tensors: Sequence[tf.Tensor], *options: Any) -> Any:
     capsules = [tf.experimental.dlpack.to_dlpack(tensor) for tensor in tensors]
     return synchronize(start(kind, name, members, lambda result: result, capsules, 0, *options))
+
+
+@functools.lru_cache(maxsize=1)
+def _unnamed_counts(era: object) -> Counter[tuple[int, ...]]:
+    """Those that have succeeded in each set, which are the same on all its ranks."""
+    return Counter()
+
+
+def _ticketed(
+    function: Callable[..., Tensors], name: Name, members: ProcessSet, inputs: Tensors, outputs: list[tf.TensorSpec]
+) -> Tensors:
+    """`function` gets the operation's name, and then `inputs`."""
+
+    def as_gradient(ticket: tf.Tensor, *given: tf.Tensor) -> Tensors:
+        order, number = divmod(int(ticket), _TICKETS)
+        return [*function(f"gradient {order + 1} of unnamed operation {number}", *given), ticket + _TICKETS]
+
+    def as_operation(*given: tf.Tensor) -> Tensors:
+        results, counts = function(name, *given), _unnamed_counts(_state.for_operation().era)
+        counts[tuple(members.ranks)] += not name
+        return [*results, tf.constant(counts[tuple(members.ranks)] % _TICKETS, tf.int64)]
+
+    outputs = [*outputs, tf.TensorSpec([], tf.int64)]
+    return (
+        run_in_order(as_gradient, [name, *inputs], outputs)
+        if tf.is_tensor(name)
+        else run_in_order(as_operation, inputs, outputs)
+    )
 
 
 def on_host(tensors: Sequence[tf.Tensor]) -> Tensors:
@@ -61,17 +99,17 @@ def _counts(members: ProcessSet) -> tf.TensorSpec:
     return tf.TensorSpec([None if _state.is_elastic() else members.size()], tf.int64)
 
 
-def on_copies(kind: str, tensors: Tensors, name: str | None, members: ProcessSet, option: Options | int) -> Tensors:
+def on_copies(kind: str, tensors: Tensors, name: Name, members: ProcessSet, option: Options | int) -> Tensors:
     """An allreduce or a broadcast."""
 
-    def run(*copies: tf.Tensor) -> Tensors:
+    def run(name: str | None, *copies: tf.Tensor) -> Tensors:
         _run(kind, name, members, copies, option)
         return list(copies)
 
     # In a graph, DeepCopy takes over the memory of a tensor that nothing else uses, such as a gradient.
     with tf.device(HOST):
         copies = [tf.raw_ops.DeepCopy(x=tensor) for tensor in tensors]
-    return run_in_order(run, copies, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
+    return _ticketed(run, name, members, copies, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
 
 
 def _received(kind: str, name: str | None, members: ProcessSet, tensors: Sequence[tf.Tensor], *options: Any) -> Tensors:
@@ -80,24 +118,26 @@ def _received(kind: str, name: str | None, members: ProcessSet, tensors: Sequenc
     return results + [tf.constant(rows, tf.int64) for _, rows in parts]
 
 
-def allgather(tensors: Tensors, name: str | None, members: ProcessSet) -> Tensors:
+def allgather(tensors: Tensors, name: Name, members: ProcessSet) -> Tensors:
     """The results, and then for each the number of its rows that came from each rank."""
     outputs = [_with_rows(tensor, None) for tensor in tensors] + [_counts(members)] * len(tensors)
-    return run_in_order(lambda *given: _received("allgather", name, members, given), on_host(tensors), outputs)
+    return _ticketed(
+        lambda name, *given: _received("allgather", name, members, given), name, members, on_host(tensors), outputs
+    )
 
 
-def alltoall(tensor: tf.Tensor, splits: tf.Tensor | None, name: str | None, members: ProcessSet) -> Tensors:
+def alltoall(tensor: tf.Tensor, splits: tf.Tensor | None, name: Name, members: ProcessSet) -> Tensors:
     """The result, and the number of its rows that came from each rank."""
 
-    def run(rows: tf.Tensor, counts: tf.Tensor | None = None) -> Tensors:
+    def run(name: str | None, rows: tf.Tensor, counts: tf.Tensor | None = None) -> Tensors:
         return _received("alltoall", name, members, [rows], None if counts is None else counts.numpy().tolist())
 
     inputs = on_host([tensor] if splits is None else [tensor, splits])
-    return run_in_order(run, inputs, [_with_rows(tensor, None), _counts(members)])
+    return _ticketed(run, name, members, inputs, [_with_rows(tensor, None), _counts(members)])
 
 
-def reducescatter(tensors: Tensors, name: str | None, members: ProcessSet, options: Options) -> Tensors:
-    def run(*given: tf.Tensor) -> Tensors:
+def reducescatter(tensors: Tensors, name: Name, members: ProcessSet, options: Options) -> Tensors:
+    def run(name: str | None, *given: tf.Tensor) -> Tensors:
         shares = _run("reducescatter", name, members, given, options)
         return [adopted(share, tensor.dtype) for share, tensor in zip(shares, given)]
 
@@ -105,4 +145,4 @@ def reducescatter(tensors: Tensors, name: str | None, members: ProcessSet, optio
         rows = tensor.shape[0] if tensor.shape.rank and not _state.is_elastic() else None
         return len(range(members.rank() or 0, rows, len(members.ranks))) if rows and members.included() else None
 
-    return run_in_order(run, on_host(tensors), [_with_rows(tensor, own_rows(tensor)) for tensor in tensors])
+    return _ticketed(run, name, members, on_host(tensors), [_with_rows(tensor, own_rows(tensor)) for tensor in tensors])

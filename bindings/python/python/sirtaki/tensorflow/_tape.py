@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from sirtaki._operations import Average
 from sirtaki._state import ProcessSet, global_process_set
 from sirtaki.tensorflow._graph import unconverted
+from sirtaki.tensorflow._keras import Gradient, identity, keras
 from sirtaki.tensorflow._reducer import Reducer, check_groups
 from sirtaki.tensorflow.compression import Compression
 
@@ -76,6 +76,15 @@ class DistributedGradientTape:
         """
         own = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
         return tf.nest.pack_sequence_as(own, self._reducer.reduce(tf.nest.flatten(own), tf.nest.flatten(sources)))
+
+    @unconverted
+    def get_local_and_global_gradients(
+        self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
+    ) -> tuple[list[tuple[Any, Gradient]], list[tuple[Any, Gradient]]]:
+        """The same as pairs of a source and its gradient: those of the local sources, and those of the others."""
+        sources, local = tf.nest.flatten(sources), self._reducer.local()
+        pairs = list(zip(sources, self.gradient(target, sources, output_gradients)))
+        return [it for it in pairs if identity(it[0]) in local], [it for it in pairs if identity(it[0]) not in local]
 
 
 @unconverted

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from sirtaki import elastic
@@ -13,10 +12,10 @@ from sirtaki.elastic import *
 from sirtaki.elastic import ObjectState, _outline
 from sirtaki.elastic._handlers import ACCESSORS, Accessors, StateHandler
 from sirtaki.elastic._values import CHANGEABLE, Changeable
-from sirtaki.tensorflow import _submit
+from sirtaki.tensorflow import _keras, _submit
 from sirtaki.tensorflow._graph import refuse_session
+from sirtaki.tensorflow._keras import Optimizer, identity, keras
 from sirtaki.tensorflow._optimizer import shared_variables
-from sirtaki.tensorflow._reducer import identity
 from sirtaki.tensorflow.mpi_ops import broadcast_
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState"]
@@ -56,7 +55,7 @@ class _KerasHandler(_VariablesHandler):
         super().__init__(value)
 
     def variables(self) -> list[Any]:
-        return list(self.value.weights if isinstance(self.value, keras.Layer) else self.value.variables)
+        return _keras.state_of(self.value) if isinstance(self.value, _keras.OPTIMIZERS) else list(self.value.weights)
 
     def sync(self) -> None:
         variables, model, optimizer = self.variables(), self.state.model, self.state.optimizer
@@ -86,19 +85,23 @@ class TensorFlowKerasState(ObjectState):
     """
 
     def __init__(
-        self, model: keras.Model, optimizer: keras.Optimizer | None = None, backend: object = None, **kwargs: Any
+        self, model: keras.Model, optimizer: Optimizer | None = None, backend: object = None, **kwargs: Any
     ) -> None:
+        _keras.require(model, keras.layers.Layer, "expected a model")
         if optimizer is None:
             optimizer = getattr(model, "optimizer", None)
-        if optimizer is not None and model.built and not optimizer.built:
-            optimizer.build(model.trainable_weights)
+        if optimizer is not None and model.built:
+            _keras.require(optimizer, _keras.OPTIMIZERS, "expected an optimizer")
+            _keras.build(optimizer, model.trainable_weights)
         super().__init__(model=model, optimizer=optimizer, **kwargs)
 
     def _handler_for(self, value: Any) -> StateHandler | None:
-        if not isinstance(value, (keras.Layer, keras.Optimizer)):
+        if not isinstance(value, (keras.layers.Layer, *_keras.OPTIMIZERS)):
             return super()._handler_for(value)
-        if not value.built:
-            raise ValueError(f"{value.name} must be built before it goes into a state, so that it has its variables")
+        if not _keras.is_built(value):
+            raise ValueError(
+                f"a {type(value).__name__} must be built before it goes into a state, so that it has its variables"
+            )
         return _KerasHandler(value, self)
 
 
@@ -110,5 +113,5 @@ def _store(tensor: tf.Tensor) -> tuple[Any, str]:
 _outline.TENSOR_KINDS["tensorflow"] = _outline.TensorKind(
     tf.Tensor, _store, lambda array, dtype: _submit.adopted(array, tf.as_dtype(dtype))
 )
-CHANGEABLE[tf.Variable] = CHANGEABLE[keras.Variable] = Changeable(tf.convert_to_tensor, lambda it, new: it.assign(new))
+CHANGEABLE.update(dict.fromkeys(_keras.VARIABLES, Changeable(tf.convert_to_tensor, lambda it, new: it.assign(new))))
 ACCESSORS[tf.random.Generator] = Accessors(lambda it: tf.convert_to_tensor(it.state), lambda it, state: it.reset(state))

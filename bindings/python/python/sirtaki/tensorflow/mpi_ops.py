@@ -87,13 +87,18 @@ def _allreduce_slices(
             "IndexedSlices take only op=Average or op=Sum; make them dense, as sparse_as_dense does"
         )
     parts = grouped_allgather([it.values for it in slices] + [it.indices for it in slices], name, process_set=members)
-    scale = factor * (1 / current(lambda: len(members.ranks))) if slices and op == Average else factor
+    size = current(lambda: len(members.ranks)) if slices and op == Average else 1
+    scale = factor * (1 / size)
     is_scaled = tf.is_tensor(scale) or scale != 1
 
     def scaled(values: tf.Tensor) -> tf.Tensor:
-        if is_scaled and not values.dtype.is_floating:
-            raise ValueError("IndexedSlices of integers take only op=Sum, with no scale factor")
-        return times(values, scale) if is_scaled else values
+        if not is_scaled:
+            return values
+        if values.dtype.is_floating:
+            return times(values, scale)
+        if factor != 1:
+            return tf.cast(times(tf.cast(values, tf.float64), scale), values.dtype)
+        return tf.cast(tf.truncatediv(tf.cast(values, tf.int64), tf.cast(size, tf.int64)), values.dtype)
 
     triples = zip(parts, parts[len(slices) :], slices)
     return [tf.IndexedSlices(scaled(values), indices, it.dense_shape) for values, indices, it in triples]

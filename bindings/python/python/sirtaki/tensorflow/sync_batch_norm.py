@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from sirtaki import _basics, _state
 from sirtaki._operations import Sum
 from sirtaki._state import ProcessSet, global_process_set
-from sirtaki.tensorflow._graph import unconverted
+from sirtaki.tensorflow._keras import BatchNormalization, keras
 from sirtaki.tensorflow.mpi_ops import allreduce
 
 __all__ = ["SyncBatchNormalization"]
 
 
-class SyncBatchNormalization(keras.layers.BatchNormalization):
+class SyncBatchNormalization(BatchNormalization):
     """`keras.layers.BatchNormalization` on the ranks' batches together, which may differ in size or be empty.
 
     `fused` has no effect, and `process_set` is not saved with a model.
@@ -27,12 +26,9 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
         self.supports_jit = False
         self._process_set = process_set
 
-    @unconverted
-    def _moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    def _flat_moments(self, inputs: tf.Tensor, axes: list[int], mask: Any) -> tuple[tf.Tensor, tf.Tensor] | None:
         if not _state.is_elastic() and (_basics.size() == 1 or self._process_set.size() == 1):
-            mean, variance = super()._moments(inputs, mask)
-            return mean, variance
-        axes = self._reduction_axes
+            return None
         weights = tf.ones_like(inputs)
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]

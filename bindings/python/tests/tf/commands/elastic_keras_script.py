@@ -9,9 +9,9 @@ import sys
 import time
 from pathlib import Path
 
-import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow import keras
 
 import horovod.tensorflow as hvd_tf
 import horovod.tensorflow.keras as hvd

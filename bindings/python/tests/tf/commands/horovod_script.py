@@ -9,6 +9,8 @@ from horovod.keras.callbacks import MetricAverageCallback
 from horovod.tensorflow.compression import Compression
 from horovod.tensorflow.keras.callbacks import BroadcastGlobalVariablesCallback
 
+IS_2 = not hasattr(tf.keras, "ops")
+
 hvd.init()
 x = tf.constant([[2.0 * hvd.rank() - 1]])
 y = 2 * x + 1
@@ -34,7 +36,7 @@ def training_step(first_batch):
     optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
     if first_batch:
         hvd.broadcast_variables(model.variables, root_rank=0)
-        hvd.broadcast_variables(optimizer.variables, root_rank=0)
+        hvd.broadcast_variables(optimizer.variables() if IS_2 else optimizer.variables, root_rank=0)
 
 
 for batch in range(20):
@@ -42,7 +44,11 @@ for batch in range(20):
 report("tape", model)
 
 model = line()
-model.compile(hvd_keras.DistributedOptimizer(tf.optimizers.SGD(0.125 * hvd.size())), "mse")
+model.compile(
+    hvd_keras.DistributedOptimizer(tf.optimizers.SGD(0.125 * hvd.size())),
+    "mse",
+    **({"experimental_run_tf_function": False} if IS_2 else {}),
+)
 model.fit(
     tf.data.Dataset.from_tensors((x, y)).repeat(),
     steps_per_epoch=20,

@@ -1,7 +1,8 @@
-"""Joins the job, since all ranks run these tests together."""
+"""Joins the job, since all ranks run these tests together. They are for whichever Keras `tf.keras` is."""
 
 import pytest
 import tensorflow as tf
+from tf_models import IS_3, optimizers
 
 import sirtaki.tensorflow as hvd
 
@@ -21,6 +22,13 @@ def job():
 @pytest.fixture(autouse=True)
 def several_ranks(job):
     assert hvd.size() > 1, "start these tests with `sirtaki run -np 2`"
+
+
+@pytest.fixture(params=["current"] if IS_3 else ["current", "legacy"])
+def family(request, monkeypatch):
+    """Runs a test with each kind of optimizers."""
+    if request.param == "legacy":
+        monkeypatch.setattr(optimizers, "family", tf.keras.optimizers.legacy)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The collectives' results, shapes and gradients, eagerly and in graphs."""
 
+import pickle
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -223,9 +225,26 @@ def test_gradient_of_reducescatter(mode, op):
     assert_array_equal(result, data(9) * 2 * (hvd.size() if op == hvd.Sum else 1))
 
 
+def test_the_average_of_integer_slices_is_divided_toward_zero(mode):
+    slices = tf.IndexedSlices(tf.constant([[2**60 + 7, -7]], tf.int64), tf.constant([hvd.rank()]))
+    assert_array_equal(
+        mode(hvd.allreduce)(slices).values, [[(2**60 + 7) // hvd.size(), -(7 // hvd.size())]] * hvd.size()
+    )
+
+
+def test_a_gradient_may_come_in_another_float_type():
+    rows = tf.Variable(tf.zeros(hvd.size(), tf.float64))
+    with tf.GradientTape() as tape:
+        result = hvd.alltoall(rows)
+    assert_array_equal(tape.gradient(result, rows, tf.fill([hvd.size()], 1.0 * hvd.rank())), range(hvd.size()))
+
+
 def test_a_mismatch_fails_everywhere_and_the_job_goes_on():
-    with pytest.raises(hvd.MismatchError, match="shapes differ"):
+    with pytest.raises(hvd.MismatchError, match="shapes differ") as raised:
         hvd.allreduce(own(hvd.rank() + 1))
+    assert isinstance(pickle.loads(pickle.dumps(raised.value)), tf.errors.FailedPreconditionError)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="root|rank 99"):
+        hvd.broadcast(1.0, 99)
     with pytest.raises(tf.errors.UnknownError, match="shapes differ"):
         tf.function(hvd.allreduce)(own(hvd.rank() + 1))
     assert hvd.allreduce(1, op=hvd.Sum) == hvd.size()

@@ -1,22 +1,23 @@
 """The states and Keras's callbacks, in a job whose ranks stay."""
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow import keras
+from tf_models import IS_3, optimizers, state_of
 
 import horovod.tensorflow as hvd
 from horovod.tensorflow.keras import elastic
 
 
 def values(model):
-    return [variable.numpy().tolist() for variable in model.weights + model.optimizer.variables]
+    return [variable.numpy().tolist() for variable in model.weights + state_of(model.optimizer)]
 
 
 def network(seed):
     keras.utils.set_random_seed(seed)
     model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.1 * (seed + 1), momentum=0.9), "mse", run_eagerly=True)
+    model.compile(optimizers.SGD(0.1 * (seed + 1), momentum=0.9), "mse", run_eagerly=True)
     return model
 
 
@@ -51,7 +52,7 @@ def test_single_variables_and_generators_are_synced_restored_and_resumed(tmp_pat
 
     folder, alone = hvd.broadcast_object(tmp_path), tf.random.Generator.from_seed(0)
     for expected in (1, 2):
-        variables = [tf.Variable(hvd.rank()), keras.Variable(float(hvd.rank()))]
+        variables = [tf.Variable(hvd.rank()), (keras if IS_3 else tf).Variable(float(hvd.rank()))]
         generator = tf.random.Generator.from_seed(hvd.rank())
         state = hvd.elastic.ObjectState(step=variables[0], scale=variables[1], generator=generator)
         state.use_checkpoints(folder)
@@ -74,7 +75,7 @@ def test_a_checkpoint_of_other_shapes_is_refused(tmp_path, alone):
         run(2)
 
 
-def test_a_model_and_its_optimizer_are_synced_but_for_local_variables():
+def test_a_model_and_its_optimizer_are_synced_but_for_local_variables(family):
     model, root = network(hvd.rank()), elastic.KerasState(network(0))
     hvd.DistributedOptimizer(model.optimizer).register_local_var(model.layers[0].bias)
     model.layers[0].bias.assign([hvd.rank()])

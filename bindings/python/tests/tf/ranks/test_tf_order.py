@@ -85,6 +85,23 @@ def test_gradients_keep_their_order_though_the_ranks_compute_differently(mode):
     assert_array_equal(run(inputs()), [sums(), sums()])
 
 
+def test_gradients_of_separate_calls_are_paired_rightly_or_are_an_error(monkeypatch):
+    monkeypatch.setenv("SIRTAKI_STALL_TIMEOUT", "0.5")
+    hvd.shutdown()
+    hvd.init()
+    tensors = inputs()
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(tensors)
+        results = [in_call(plain)(it) for it in tensors]
+    assert_array_equal(tape.gradient(results, tensors, tensors), sums())
+    own = hvd.rank() % 2
+    with pytest.raises(tf.errors.OpError, match="gradient 1 of unnamed operation"):
+        tape.gradient(results[own], tensors[own], tensors[own])
+    monkeypatch.undo()
+    hvd.shutdown()
+    hvd.init()
+
+
 def test_the_function_that_a_tape_derives_keeps_its_order():
     @tf.function(autograph=False)
     def forward(tensors):

@@ -1,12 +1,33 @@
 """Small models and data, and comparisons of their weights."""
 
-import keras
 import numpy as np
 from numpy.testing import assert_allclose
+from tensorflow import keras
 
 import sirtaki.tensorflow as hvd
 
 ROWS = 4
+IS_3 = hasattr(keras, "ops")
+
+
+class Optimizers:
+    """Those of Keras, or its legacy ones, as the fixture `family` chooses."""
+
+    family = keras.optimizers
+
+    def __getattr__(self, name):
+        return getattr(self.family, name)
+
+
+optimizers = Optimizers()
+
+
+def is_legacy():
+    return optimizers.family is not keras.optimizers
+
+
+def state_of(optimizer):
+    return optimizer.variables if IS_3 else list(optimizer.variables())
 
 
 def model(seed=0, *layers):
