@@ -173,5 +173,5 @@ compare: $(PEERS)/b_impi
 		./bindings/python cloudpickle
 	python3 benches/peers/compare.py $(PEERS) target/release $(ARGS)
 
-$(PEERS)/b_impi: benches/peers/install benches/peers/mpi_allreduce.c
+$(PEERS)/b_impi: benches/peers/install benches/peers/mpi_allreduce.c benches/peers/shared_sum.c
 	benches/peers/install $(PEERS)

@@ -54,6 +54,13 @@ class Commands:
             python = f"{peers}/{'hvd' if name == 'on-horovods-torch' else 'torch'}/bin/python"
             run = self._sirtaki_run(job, f"PYTHONPATH={self.binaries}/python")
             return [*run, python, *self._torch_script(job, "sirtaki.torch")]
+        if name in ("in-order", "deepspeed"):
+            variables = [f"PYTHONPATH={self.binaries}/python", f"PATH={peers}/torch/bin:{os.environ['PATH']}"]
+            variables += ["DS_ACCELERATOR=cpu", f"LOCAL_SIZE={job.layout.ranks}", "GLOO_SOCKET_IFNAME=lo"]
+            script = self._torch_script(job, name + "-shared" * (job.memory == "shared"))
+            return [*self._sirtaki_run(job, *variables), f"{peers}/torch/bin/python", *script]
+        if name == "shared-sum":
+            return [f"{peers}/shared_sum"]
         if name == "openmpi4":
             return [*open_mpi("mpirun.openmpi", job), f"{peers}/b_ompi4", *self._mpi_flags(job)]
         if name == "openmpi5":
@@ -99,7 +106,12 @@ class Commands:
         return [*run, *(f"--env={variable}" for variable in variables), "--"]
 
     def _bench_flags(self, job: Job) -> list[str]:
-        flags = [f"--dtype={job.dtype}", f"--compression={job.compression}", *shared_flags(job)]
+        flags = [
+            f"--dtype={job.dtype}",
+            f"--compression={job.compression}",
+            f"--memory={job.memory}",
+            *shared_flags(job),
+        ]
         return flags + [f"--workload={path}" for path in self._workload(job)]
 
     def _mpi_flags(self, job: Job) -> list[str]:

@@ -56,6 +56,8 @@ class Job:
     dtype: str = "f32"
     compression: str = "none"
     algorithm: str = "auto"
+    encryption: str = "on"
+    memory: str = "heap"
 
     def described(self, *names: str) -> str:
         """The contender, and those of the named fields that do not have their defaults."""

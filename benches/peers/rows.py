@@ -126,6 +126,33 @@ def tensors() -> Comparison:
     return Comparison("time for 100,000 against 10,000", [many], [few], each=12, is_cost=True)
 
 
+def shared(job: Job) -> Job:
+    return replace(job, memory="shared")
+
+
+def shared_tensors() -> list[Comparison]:
+    short, long = replace(ONE_HOST, sizes=SIZES[:5]), replace(ONE_HOST, sizes=SIZES[5:])
+    resnet = [job for job in MODELS if job.suite == "resnet50"]
+    return [
+        Comparison("from 1 MiB: speed against ordinary ones", [shared(long)], [long], mean=1.7),
+        Comparison("from 1 MiB: time against a bare loop", [shared(long)], [Job("shared-sum")], 1.15, is_cost=True),
+        Comparison("below 1 MiB: time against ordinary ones", [shared(short)], [short], each=1.05, is_cost=True),
+        Comparison("ResNet-50: speed against the fastest MPI", [*map(shared, resnet)], by(MPIS, *resnet), each=2.6),
+        Comparison(
+            "ResNet-50: time against one pass", [*map(shared, resnet)], by(("pass",), *resnet), each=1.15, is_cost=True
+        ),
+        Comparison("models: speed against the fastest MPI", [*map(shared, MODELS)], by(MPIS, *MODELS), 2.5, 1.8),
+    ]
+
+
+def deepspeed() -> list[Comparison]:
+    ours, theirs = Job("in-order"), [Job("deepspeed")]
+    return [
+        Comparison("speed against DeepSpeed", [ours], theirs, mean=3, each=1),
+        Comparison("the same with shared tensors", [shared(ours)], theirs, mean=3, each=1),
+    ]
+
+
 def torch_distributed() -> list[Comparison]:
     calls, steps, recovery = (Job("backend-sirtaki", suite) for suite in ("collectives", "steps", "recovery"))
     remote, gloo = replace(calls, layout=TCP.layout), ("backend-gloo",)
@@ -145,6 +172,8 @@ ROWS = {
         "One host, 2 ranks", [Comparison("speed against the fastest MPI", [ONE_HOST], by(MPIS, ONE_HOST), mean=2.5)]
     ),
     "workloads": Row("The model workloads through the coordinator", workloads()),
+    "shared": Row("Shared tensors, 2 ranks", shared_tensors(), note="The MPIs have ordinary memory."),
+    "deepspeed": Row("An in-order allreduce of a PyTorch tensor, 2 ranks", deepspeed()),
     "crowded": Row(
         "8 ranks on 2 cores, with the MPIs set to yield when idle",
         [Comparison("speed against the fastest MPI", [CROWDED], by(("openmpi4", "openmpi5", "intelmpi"), CROWDED), 3)],

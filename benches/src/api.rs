@@ -1,6 +1,6 @@
 //! One step of a collective over some tensors, through either API.
 
-use sirtaki::{Buffer, Communicator, Op, Pending, Reduction, Result, Topology, World};
+use sirtaki::{Buffer, Communicator, DType, Op, Pending, Reduction, Result, Tensor, Topology, World};
 use sirtaki_bench::workload::Entry;
 
 use crate::Collective;
@@ -15,6 +15,13 @@ impl Api {
         match self {
             Self::Communicator(comm) => comm.topology(),
             Self::Coordinator(world) => world.topology(),
+        }
+    }
+
+    pub fn shared_tensor(&self, dtype: DType, len: usize) -> Result<Tensor> {
+        match self {
+            Self::Communicator(comm) => comm.shared_tensor(dtype, &[len]),
+            Self::Coordinator(world) => world.shared_tensor(dtype, &[len]),
         }
     }
 

@@ -14,7 +14,7 @@ use sirtaki::{Communicator, Compression, bf16, f16};
 use sirtaki_bench::workload;
 
 use crate::api::Api;
-use crate::measure::{Case, Number, measure};
+use crate::measure::{Case, Number, Shared, measure};
 use crate::report::{Format, Report};
 
 /// Times Sirtaki's collectives and checks their results. Start it with `sirtaki run` or mpirun.
@@ -38,6 +38,8 @@ struct Options {
     compression: Wire,
     #[arg(long, value_enum, default_value = "cpu")]
     device: Device,
+    #[arg(long, value_enum, default_value = "heap", conflicts_with = "device")]
+    memory: MemoryKind,
     /// Timed rounds for each case [default: 300, or 20 above 2^20 elements]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
@@ -66,6 +68,13 @@ enum Device {
     Cpu,
     /// That of the local rank. Needs the `cuda` feature
     Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum MemoryKind {
+    Heap,
+    /// Tensors that the ranks of a host share
+    Shared,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -105,6 +114,7 @@ fn run<T: Number>(options: &Options) -> Result<()> {
         Wire::Bf16 => Compression::BF16,
     };
     let measure = match options.device {
+        Device::Cpu if options.memory == MemoryKind::Shared => measure::<T, Shared>,
         Device::Cpu => measure::<T, Vec<T>>,
         #[cfg(feature = "cuda")]
         Device::Cuda => measure::<T, sirtaki::Tensor>,

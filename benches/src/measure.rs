@@ -33,27 +33,36 @@ numbers!(f16: f16::from_f32, bf16: bf16::from_f32, f32: f32::from, f64: f64::fro
 /// Where the buffers are.
 pub trait Memory<T>: Buffer + Send + Sized + 'static {
     /// `len` copies of `value`, in the memory of `old` if that helps.
-    fn filled(old: Option<Self>, value: T, len: usize, local_rank: usize) -> sirtaki::Result<Self>;
-    fn read(buffer: &dyn Buffer) -> sirtaki::Result<Cow<'_, [u8]>>;
-}
-
-impl<T: Number> Memory<T> for Vec<T> {
-    fn filled(old: Option<Self>, value: T, len: usize, _: usize) -> sirtaki::Result<Self> {
-        let mut values = old.unwrap_or_default();
-        values.clear();
-        values.resize(len, value);
-        Ok(values)
-    }
+    fn filled(old: Option<Self>, value: T, len: usize, api: &Api) -> sirtaki::Result<Self>;
 
     fn read(buffer: &dyn Buffer) -> sirtaki::Result<Cow<'_, [u8]>> {
         Ok(buffer.view()?.as_bytes().unwrap_or_default().into())
     }
 }
 
+impl<T: Number> Memory<T> for Vec<T> {
+    fn filled(old: Option<Self>, value: T, len: usize, _: &Api) -> sirtaki::Result<Self> {
+        let mut values = old.unwrap_or_default();
+        values.clear();
+        values.resize(len, value);
+        Ok(values)
+    }
+}
+
+pub type Shared = Box<sirtaki::Tensor>;
+
+impl<T: Number> Memory<T> for Shared {
+    fn filled(old: Option<Self>, value: T, len: usize, api: &Api) -> sirtaki::Result<Self> {
+        let mut tensor = old.map_or_else(|| api.shared_tensor(T::DTYPE, len).map(Box::new), Ok)?;
+        tensor.as_mut_slice()?.fill(value);
+        Ok(tensor)
+    }
+}
+
 #[cfg(feature = "cuda")]
 impl<T: Number> Memory<T> for sirtaki::Tensor {
-    fn filled(_: Option<Self>, value: T, len: usize, local_rank: usize) -> sirtaki::Result<Self> {
-        Self::copy_to_device(&vec![value; len], sirtaki::cuda::default_device(local_rank)?)
+    fn filled(_: Option<Self>, value: T, len: usize, api: &Api) -> sirtaki::Result<Self> {
+        Self::copy_to_device(&vec![value; len], sirtaki::cuda::default_device(api.topology().local_rank)?)
     }
 
     fn read(buffer: &dyn Buffer) -> sirtaki::Result<Cow<'_, [u8]>> {
@@ -82,7 +91,7 @@ pub struct Measurement {
 }
 
 pub fn measure<T: Number, B: Memory<T>>(api: &mut Api, case: &Case) -> Result<Measurement> {
-    let Topology { rank, size, local_rank, .. } = api.topology();
+    let Topology { rank, size, .. } = api.topology();
     let whole_len = |len: usize| {
         if matches!(case.op, Collective::Allgather | Collective::Alltoall) { len.next_multiple_of(size) } else { len }
     };
@@ -104,12 +113,12 @@ pub fn measure<T: Number, B: Memory<T>>(api: &mut Api, case: &Case) -> Result<Me
     };
 
     let is_in_place = matches!(case.op, Collective::Allreduce | Collective::Broadcast);
-    let output = |(_, len): &Entry| B::filled(None, T::of(0), runs(*len).iter().map(|run| run.1).sum(), local_rank);
+    let output = |(_, len): &Entry| B::filled(None, T::of(0), runs(*len).iter().map(|run| run.1).sum(), api);
     let mut outputs = case.tensors.iter().filter(|_| !is_in_place).map(output).collect::<sirtaki::Result<_>>()?;
     let (mut buffers, mut seconds) = (Vec::<B>::new(), Vec::new());
     for round in 0..WARM_UP + rounds {
         let mut old = buffers.into_iter();
-        let refill = |(_, len): &Entry| B::filled(old.next(), T::of(value(rank)), input_len(*len), local_rank);
+        let refill = |(_, len): &Entry| B::filled(old.next(), T::of(value(rank)), input_len(*len), api);
         buffers = case.tensors.iter().map(refill).collect::<sirtaki::Result<_>>()?;
         api.barrier()?;
         let start = Instant::now();

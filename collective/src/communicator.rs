@@ -14,7 +14,7 @@ use crate::exec::{Call, Cargo, Executor, GivenSplits, Kind, Operands, Output, Si
 use crate::job::{Entry, Job, Oversight, Topology};
 use crate::join::join;
 use crate::rank::{Rank, RankSet};
-use crate::tensor::{Buffer, Layout, Ready, Received, Reduction, Tensor, View};
+use crate::tensor::{Buffer, DType, Layout, Ready, Received, Reduction, Tensor, View};
 
 /// Blocking collectives that every rank calls in the same order. This is the fastest way to use Sirtaki: there is no
 /// negotiation, and the calling thread does the work.
@@ -90,6 +90,11 @@ impl Communicator {
     /// Everything about where this rank stands.
     pub fn topology(&self) -> Topology {
         self.executor.job().roster.topology(self.executor.job().rank)
+    }
+
+    /// See [`World::shared_tensor`](crate::World::shared_tensor).
+    pub fn shared_tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.executor.job().shared_tensor(dtype, shape)
     }
 
     /// Replaces `buffer` with the reduction of all ranks' buffers. All ranks get the same bits.

@@ -30,6 +30,9 @@ typedef struct sirtaki_world sirtaki_world;
 // `SIRTAKI_OK`, or one of `SIRTAKI_ERROR_*`. Later versions may add errors.
 typedef int32_t sirtaki_status;
 
+// The type of a buffer's elements: `SIRTAKI_FLOAT32` and its kin.
+typedef int32_t sirtaki_dtype;
+
 // The rows that a collective has made. Only the library makes one, since it may grow.
 typedef struct {
     // The rows, with the input's type, row length and place. It is null if there are no elements.
@@ -39,9 +42,6 @@ typedef struct {
     // How many came from each rank of the process set, in order. It is null after a reducescatter or a scatter.
     const size_t *splits;
 } sirtaki_result;
-
-// The type of a buffer's elements: `SIRTAKI_FLOAT32` and its kin.
-typedef int32_t sirtaki_dtype;
 
 // How the ranks' elements are combined: `SIRTAKI_SUM` and its kin.
 typedef int32_t sirtaki_op;
@@ -194,6 +194,13 @@ const char *sirtaki_error_message(void);
 
 // The rank whose loss, departure or panic caused that failure, or -1.
 int sirtaki_error_rank(void);
+
+// Makes `len` zeros in memory that the ranks of this host share, as a result of that many rows. If they all give such
+// memory to a collective, nothing is copied on the way. No other rank takes part in this call, and a failure ends nothing.
+sirtaki_status sirtaki_shared_tensor(const sirtaki_world *world,
+                                     size_t len,
+                                     sirtaki_dtype dtype,
+                                     sirtaki_result **result);
 
 // Frees a result and its data. `result` may be null.
 sirtaki_status sirtaki_result_free(sirtaki_result *result);

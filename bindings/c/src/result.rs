@@ -7,6 +7,8 @@ use sirtaki::{Buffer, Result, Tensor};
 
 use crate::pointer::{self, Out};
 use crate::status::{guard, sirtaki_status};
+use crate::types::{self, sirtaki_dtype};
+use crate::world::sirtaki_world;
 
 /// The rows that a collective has made. Only the library makes one, since it may grow.
 #[repr(C)]
@@ -36,6 +38,22 @@ pub(crate) fn give(out: &Out<*mut sirtaki_result>, mut tensor: Tensor, splits: O
     };
     out.set(Box::into_raw(Box::new(Owner { result, tensor, splits })).cast());
     Ok(())
+}
+
+/// Makes `len` zeros in memory that the ranks of this host share, as a result of that many rows. If they all give such
+/// memory to a collective, nothing is copied on the way. No other rank takes part in this call, and a failure ends nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sirtaki_shared_tensor(
+    world: *const sirtaki_world,
+    len: usize,
+    dtype: sirtaki_dtype,
+    result: *mut *mut sirtaki_result,
+) -> sirtaki_status {
+    guard(|| {
+        // SAFETY: the contract.
+        let (out, world) = unsafe { (Out::for_handle(result, "result")?, pointer::borrow(world, "world")?) };
+        give(&out, world.0.shared_tensor(types::dtype(dtype)?, &[len])?, None)
+    })
 }
 
 /// Frees a result and its data. `result` may be null.

@@ -384,6 +384,18 @@ static void shared_memory(void) {
     OK(sirtaki_broadcast(world, data + 2, 2, SIRTAKI_INT32, 0, NULL));
 }
 
+static void shared_tensors(void) {
+    enum { LEN = 100000 };
+    sirtaki_result *tensor;
+    FAILS(sirtaki_shared_tensor(world, (size_t)1 << 46, SIRTAKI_UINT8, &tensor), SYSTEM, "no memory");
+    OK(sirtaki_shared_tensor(world, LEN, SIRTAKI_INT32, &tensor));
+    int32_t *values = tensor->data;
+    for (int i = 0; i < LEN; i++) values[i] += i * rank;
+    OK(sirtaki_allreduce(world, values, tensor->rows, SIRTAKI_INT32, SIRTAKI_SUM, NULL));
+    for (int i = 0; i < LEN; i++) CHECK(values[i] == 3 * i);
+    OK(sirtaki_result_free(tensor));
+}
+
 static void refusals_of_one_rank(void) {
     int32_t one = 1;
     for (int wrong = 0; wrong < 4; wrong++) {
@@ -443,6 +455,7 @@ int main(void) {
     joining();
     wrong_arguments();
     shared_memory();
+    shared_tensors();
     refusals_of_one_rank();
     stalling();
     ending();

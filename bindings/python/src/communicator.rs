@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use sirtaki::internals::Post;
 use sirtaki::internals::claims::{self, Access, Claimed};
 use sirtaki::{Error, ErrorKind};
@@ -172,6 +173,27 @@ impl Communicator {
     ) -> PyResult<Py<PyAny>> {
         let by = reduction(options)?;
         self.on_one(py, (only(capsules, stream)?, Access::Write), |inner, tensor| inner.allreduce(tensor, by))
+    }
+
+    /// The short way for a contiguous tensor on the host, which `owner` keeps. False if the call is for the long way.
+    #[allow(unsafe_code)]
+    fn allreduce_at(
+        &self,
+        owner: Py<PyAny>,
+        address: usize,
+        dtype: usize,
+        shape: &Bound<'_, PyTuple>,
+        options: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
+        let extents = shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<_>>();
+        // SAFETY: this method is private to the package, which gives it only what a tensor says of itself.
+        let tensor = extents.and_then(|extents| unsafe { Foreign::at(owner, address, dtype, extents) });
+        let (Ok(mut tensor), Ok(by)) = (tensor, options.extract().and_then(reduction)) else { return Ok(false) };
+        let is_open = self.post.upgrade().is_some_and(|post| post.check().is_ok());
+        if !is_open || claims::holder_of_any(tensor.addresses(), Access::Write).is_some() {
+            return Ok(false);
+        }
+        self.run(shape.py(), |inner| inner.allreduce(&mut tensor, by)).map(|()| true)
     }
 
     fn broadcast(&self, py: Python<'_>, capsules: Capsules<'_>, stream: usize, root: i64) -> PyResult<Py<PyAny>> {

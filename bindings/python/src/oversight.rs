@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 
+use crate::dlpack::Array;
 use crate::error::raise;
 
 #[pyclass(frozen, module = "sirtaki._native")]
@@ -13,6 +15,11 @@ pub struct Oversight(pub sirtaki::internals::Oversight);
 impl Oversight {
     fn check(&self) -> PyResult<()> {
         self.0.check().map_err(raise)
+    }
+
+    fn shared_bytes(&self, py: Python<'_>, bytes: usize) -> PyResult<Array> {
+        let tensor = py.detach(|| self.0.shared_tensor(sirtaki::DType::U8, &[bytes]));
+        Array::new(tensor.map_err(|error| PyMemoryError::new_err(error.to_string()))?)
     }
 
     fn fail(&self, cause: &str) {

@@ -40,6 +40,18 @@ pub(super) fn is_small_in_host(ranks: usize, bytes: usize, dtype: DType, is_crow
         }
 }
 
+/// Whether ranks that have this much in shared tensors should work on those in place, which takes two waits.
+#[inline]
+pub(super) fn pays_to_lend(bytes: usize, segment_bytes: usize) -> bool {
+    bytes >= segment_bytes / 4
+}
+
+/// The same where each has `blocks` of up to `bytes` for the others to read, which saves one copy of two.
+#[inline]
+pub(super) fn pays_to_lend_blocks(blocks: usize, bytes: usize, segment_bytes: usize) -> bool {
+    blocks * bytes >= if blocks == 1 { segment_bytes } else { segment_bytes / 2 }
+}
+
 /// Whether the buffers of a host's ranks are so short that prefetching them costs more than it saves.
 pub(super) fn fits_cache(ranks: usize, bytes: usize) -> bool {
     bytes * ranks <= CACHED_BYTES

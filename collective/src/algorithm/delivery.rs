@@ -2,14 +2,17 @@
 //!
 //! In each turn a rank deals a piece of each block that it sends, and takes the pieces that are meant for it. The first
 //! turn also carries the stamp and, unless they are known, the numbers of rows, so a small call is a single turn.
+//! Inputs that the ranks share are read [directly](direct) instead.
 
 use smallvec::SmallVec;
 
+use super::cost::pays_to_lend_blocks;
+use super::direct::{self, Try};
 use super::group::Group;
 use super::mover::Mover;
 use super::ranges::{SHARE_ALIGNMENT, piece};
 use super::stamp::Stamp;
-use super::turns::take_turns;
+use super::turns::{Opening, take_turns};
 use crate::channel::Halt;
 use crate::error::Result;
 use crate::tensor::kernel::copy;
@@ -39,21 +42,55 @@ pub(crate) fn deliver<T>(
     mut open: impl FnMut(&[usize]) -> Result<T>,
     mut take: impl FnMut(&mut T, &[usize], usize, &[&[u8]]),
 ) -> Result<T, Halt> {
-    let (me, size, is_common) = (group.me, group.len(), sent.rows.len() == 1);
     let mut rest = sent.bytes;
     let mut blocks = SmallVec::<[_; 8]>::new();
     for rows in sent.rows {
         blocks.push(rest.split_off(..rows * sent.row_bytes).expect("the splits fit the input"));
     }
+    let most_bytes = sent.rows.iter().chain(sent.received.unwrap_or_default()).max().unwrap_or(&0) * sent.row_bytes;
+    let pays = pays_to_lend_blocks(blocks.len(), most_bytes, mover.segment_bytes);
+    let mut lends = (pays || sent.received.is_none()).then_some(false);
+    if pays && direct::can_lend(mover, blocks.iter().copied()) {
+        let mut delivered = None;
+        let outcome = direct::lending(mover, group, stamp, |lent| {
+            let pieces = direct::blocks_for_me(lent, group, blocks[if blocks.len() == 1 { 0 } else { group.me }]);
+            let rows: SmallVec<[_; 8]> = pieces.iter().map(|piece| piece.len() / sent.row_bytes).collect();
+            take(delivered.insert(open(&rows)?), &rows, 0, &pieces);
+            Ok(())
+        });
+        if outcome? == Try::Done {
+            return Ok(delivered.expect("this rank has done its part"));
+        }
+        lends = None;
+    }
+    loop {
+        let opening = Opening { stamp, lends: lends.take() };
+        if let Some(result) = on_board(mover, group, opening, (sent, &blocks), &mut open, &mut take)? {
+            return Ok(result);
+        }
+    }
+}
+
+/// `None` if other ranks lend their inputs.
+#[inline]
+fn on_board<T>(
+    mover: &mut Mover,
+    group: &Group,
+    opening: Opening,
+    (sent, blocks): (&Blocks, &[&[u8]]),
+    open: &mut impl FnMut(&[usize]) -> Result<T>,
+    take: &mut impl FnMut(&mut T, &[usize], usize, &[&[u8]]),
+) -> Result<Option<T>, Halt> {
+    let (me, size, is_common) = (group.me, group.len(), sent.rows.len() == 1);
     let block_for = |to: usize| if is_common { 0 } else { to };
-    // The first head has the stamp. Its next cache line has a word for the most rows in any block, and one for each
+    // The first head has the opening, then a word for the most rows in any block, and one for each
     // part's rows.
     let parts = if is_common { 1 } else { size - 1 };
     let part_for = |from: usize, to: usize| if is_common { 0 } else { to - usize::from(to > from) };
     let addressees = || (0..parts).map(|part| (part, block_for(part + usize::from(part >= me))));
-    let word = |index: usize| Stamp::BYTES + index * WORD_BYTES..Stamp::BYTES + (index + 1) * WORD_BYTES;
+    let word = |index: usize| Opening::BYTES + index * WORD_BYTES..Opening::BYTES + (index + 1) * WORD_BYTES;
 
-    let mut delivered = None;
+    let (mut delivered, mut lenders) = (None, None);
     take_turns(mover, group, |board| {
         let part_bytes = board.board().slot_bytes() / parts / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
         let deal = |turn: usize, slot: &mut [u8]| {
@@ -84,15 +121,18 @@ pub(crate) fn deliver<T>(
                 addressees()
                     .for_each(|(part, block)| head[word(1 + part)].copy_from_slice(&sent.rows[block].to_ne_bytes()));
             }
-            stamp.put(head);
+            opening.put(head);
         });
         let (mut rows, mut opened) = (SmallVec::<[_; 8]>::from_elem(sent.rows[block_for(me)], size), Ok(None));
         board.collect(Phase::Dealt, |slots| {
-            for from in (0..size).filter(|&from| from != me) {
+            let others = (0..size).filter(|&from| from != me);
+            lenders = opening.count_lenders(others.clone().map(|from| slots.head_of(from)));
+            if lenders != Some(0) {
+                return;
+            }
+            for from in others {
                 let head = slots.head_of(from);
-                if !stamp.starts(head) {
-                    return;
-                } else if let Some(received) = sent.received {
+                if let Some(received) = sent.received {
                     rows[from] = received[from];
                     continue;
                 }
@@ -120,5 +160,5 @@ pub(crate) fn deliver<T>(
         }
         Ok(())
     })?;
-    delivered.ok_or(Halt::Disagreed)
+    lenders.map(|_| delivered).ok_or(Halt::Disagreed)
 }

@@ -5,6 +5,8 @@
 //! out. So it reads and writes each byte of its buffer once. Operands are always taken in rank order, so the bits of a
 //! result do not depend on which rank computed it, or on what it was fused with.
 //!
+//! Tensors that the ranks share go [directly](direct) instead.
+//!
 //! These can be paused, so they change things only in the steps of `Turns`.
 
 use std::ops::Range;
@@ -12,16 +14,17 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::cost;
+use super::direct::{self, Try};
 use super::group::Group;
 use super::mover::Mover;
 use super::ranges::{SHARE_ALIGNMENT, piece, piece_count, share};
 use super::stamp::{Stamp, verdict};
-use super::turns::take_turns;
+use super::turns::{Opening, take_turns};
 use crate::channel::Halt;
 use crate::error::Result;
 use crate::tensor::Slices;
 use crate::tensor::kernel::{Operand, Reducer, claims_lines, copy_and_fetch};
-use crate::transport::shm::Phase;
+use crate::transport::shm::{Lent, Phase};
 
 /// How far ahead of its stores an allgather fetches its slot.
 const FETCHED_BYTES: usize = 1 << 10;
@@ -90,7 +93,41 @@ pub(crate) fn reduce_scatter(
     reduce(mover, group, data, shares, reducer, None)
 }
 
-/// With a stamp this is an allreduce, whose first turn carries it.
+/// Runs `directly` if all ranks can lend their `shares` of `data` and that pays, and otherwise `on_board`.
+#[inline]
+fn by_best_way(
+    mover: &mut Mover,
+    group: &Group,
+    (data, shares): (&mut Slices, &[Range<usize>]),
+    stamp: Option<&Stamp>,
+    directly: impl Fn(&Lent, &mut Slices),
+    on_board: impl Fn(&mut Mover, &mut Slices, Option<Opening>) -> Result<Try, Halt>,
+) -> Result<(), Halt> {
+    let mut opening = stamp.map(|stamp| Opening { stamp, lends: None });
+    if cost::pays_to_lend(shares.iter().map(Range::len).sum(), mover.segment_bytes) {
+        let stamp = stamp.unwrap_or(&Stamp::BLANK);
+        let outcome = if direct::can_lend(mover, data.pieces(direct::span(shares)).map(|(_, piece)| piece)) {
+            direct::lending(mover, group, stamp, |lent| {
+                directly(lent, data);
+                Ok(())
+            })
+        } else {
+            on_board(mover, data, Some(Opening { stamp, lends: Some(false) }))
+        };
+        if outcome? == Try::Done {
+            return Ok(());
+        }
+        opening = Some(Opening { stamp, lends: None });
+    }
+    on_board(mover, data, opening).map(drop)
+}
+
+#[inline]
+fn outcome(lenders: Option<usize>) -> Result<Try, Halt> {
+    Ok(if lenders.ok_or(Halt::Disagreed)? == 0 { Try::Done } else { Try::Mixed })
+}
+
+/// With a stamp this is an allreduce.
 fn reduce(
     mover: &mut Mover,
     group: &Group,
@@ -99,9 +136,28 @@ fn reduce(
     reducer: &Reducer,
     stamp: Option<&Stamp>,
 ) -> Result<(), Halt> {
-    let (me, size, gathers) = (group.local.me, group.local.len(), stamp.is_some());
+    by_best_way(
+        mover,
+        group,
+        (data, shares),
+        stamp,
+        |lent, data| direct::reduce(lent, group, data, shares, reducer, stamp.is_some()),
+        |mover, data, opening| reduce_on_board(mover, group, data, shares, reducer, stamp.is_some(), opening),
+    )
+}
+
+fn reduce_on_board(
+    mover: &mut Mover,
+    group: &Group,
+    data: &mut Slices,
+    shares: &[Range<usize>],
+    reducer: &Reducer,
+    gathers: bool,
+    opening: Option<Opening>,
+) -> Result<Try, Halt> {
+    let (me, size) = (group.local.me, group.local.len());
     let others = || shares.iter().enumerate().filter(|&(owner, _)| owner != me);
-    let mut agrees = true;
+    let mut lenders = Some(0);
     take_turns(mover, group, |board| {
         let part_bytes = board.board().slot_bytes() / shares.len() / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
         let (part, turns) = (|owner: usize| owner * part_bytes, piece_count(shares, part_bytes));
@@ -109,22 +165,22 @@ fn reduce(
         let ahead = if cost::fits_cache(size, data.bytes()) { 0 } else { part_bytes };
         // Collecting the turn before comes between dealing and combining, so each wait has other work to hide behind.
         for turn in 0..=turns {
-            let stamp = stamp.filter(|_| turn == 0);
+            let opening = opening.filter(|_| turn == 0);
             if turn < turns {
                 board.deal(|head, slot| {
                     for (owner, share) in others() {
                         data.read(piece(share, part_bytes, turn), &mut slot[part(owner)..]);
                     }
-                    stamp.inspect(|stamp| stamp.put(head));
+                    opening.inspect(|opening| opening.put(head));
                 });
             }
-            if let Some(stamp) = stamp {
-                agrees = board.agrees_on(stamp)?;
-                if !agrees {
+            if let Some(opening) = opening {
+                lenders = board.compare(&opening)?;
+                if lenders != Some(0) {
                     board.skip_collect();
                     break;
                 }
-                board.keep_slots(turns - 1);
+                board.keep_slots(if gathers { turns - 1 } else { 0 });
             }
             if turn > 0 && gathers {
                 board.collect(Phase::Combined, |slots| {
@@ -156,7 +212,7 @@ fn reduce(
         }
         Ok(())
     })?;
-    verdict(agrees)
+    outcome(lenders)
 }
 
 /// The first `shares.len()` ranks of the host have a share each.
@@ -177,7 +233,7 @@ pub(crate) fn broadcast(
     gather(mover, group, data, &shares, stamp)
 }
 
-/// The first turn carries the stamp.
+#[inline]
 fn gather(
     mover: &mut Mover,
     group: &Group,
@@ -185,16 +241,33 @@ fn gather(
     shares: &[Range<usize>],
     stamp: Option<&Stamp>,
 ) -> Result<(), Halt> {
+    by_best_way(
+        mover,
+        group,
+        (data, shares),
+        stamp,
+        |lent, data| direct::gather(lent, group, data, shares),
+        |mover, data, opening| gather_on_board(mover, group, data, shares, opening),
+    )
+}
+
+fn gather_on_board(
+    mover: &mut Mover,
+    group: &Group,
+    data: &mut Slices,
+    shares: &[Range<usize>],
+    opening: Option<Opening>,
+) -> Result<Try, Halt> {
     let (me, is_crowded) = (group.local.me, mover.channel.is_crowded);
     // Where loads take lines, the dealer loads each before it stores. Swapping slots helps two ranks only if both
     // write, so in a broadcast the receiver marks each line.
     let (ahead, marks) = if claims_lines() { (0, false) } else { (FETCHED_BYTES, group.local.len() == 2) };
-    let mut agrees = true;
+    let mut lenders = Some(0);
     take_turns(mover, group, |board| {
         let piece_bytes = cost::gathered_piece_bytes(shares, is_crowded).min(board.board().slot_bytes());
-        let turns = piece_count(shares, piece_bytes).max(usize::from(stamp.is_some()));
+        let turns = piece_count(shares, piece_bytes).max(usize::from(opening.is_some()));
         for turn in 0..=turns {
-            let stamp = stamp.filter(|_| turn == 0);
+            let opening = opening.filter(|_| turn == 0);
             if turn < turns {
                 let piece_of = |member| shares.get(member).map_or(0..0, |share| piece(share, piece_bytes, turn));
                 board.deal(|head, slot| {
@@ -204,12 +277,12 @@ fn gather(
                     if marks && piece_of(me).is_empty() {
                         slot[..piece_of(1 - me).len()].iter_mut().step_by(SHARE_ALIGNMENT).for_each(|byte| *byte = 0);
                     }
-                    stamp.inspect(|stamp| stamp.put(head));
+                    opening.inspect(|opening| opening.put(head));
                 });
             }
-            if let Some(stamp) = stamp {
-                agrees = board.agrees_on(stamp)?;
-                if !agrees {
+            if let Some(opening) = opening {
+                lenders = board.compare(&opening)?;
+                if lenders != Some(0) {
                     board.skip_collect();
                     break;
                 }
@@ -224,5 +297,5 @@ fn gather(
         }
         Ok(())
     })?;
-    verdict(agrees)
+    outcome(lenders)
 }

@@ -4,6 +4,7 @@ pub(crate) mod adasum;
 mod backend;
 pub(crate) mod cost;
 mod delivery;
+mod direct;
 pub(crate) mod doubling;
 mod group;
 mod halving;

@@ -35,6 +35,8 @@ pub(crate) struct Mover {
     pub(super) messages: [Vec<u8>; 2],
     /// How much of each has moved, while a swap of them is under way.
     pub(super) swapped: [usize; 2],
+    /// How many ranks lend their tensors to the collective that is under way on a board.
+    pub(super) lenders: usize,
 }
 
 impl Mover {
@@ -47,6 +49,7 @@ impl Mover {
             partial: 0,
             messages: Default::default(),
             swapped: [0; 2],
+            lenders: 0,
         }
     }
 

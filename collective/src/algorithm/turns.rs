@@ -10,11 +10,40 @@ use crate::channel::{Channel, Halt};
 use crate::error::Result;
 use crate::tensor::kernel::Reducer;
 use crate::tensor::{DType, Op, Slices};
-use crate::transport::shm::{Board, Phase, Slots};
+use crate::transport::shm::{Board, Loans, Phase, Slots};
 
 pub(super) struct Turns<'a> {
     channel: &'a mut Channel,
     is_whole_host: bool,
+    /// It lasts through a pause.
+    lenders: &'a mut usize,
+}
+
+/// What the head of a collective's first turn says.
+#[derive(Clone, Copy)]
+pub(super) struct Opening<'a> {
+    pub stamp: &'a Stamp,
+    /// Whether this rank lends its tensors, in a call to which some may.
+    pub lends: Option<bool>,
+}
+
+impl Opening<'_> {
+    /// What the head has room for comes after these.
+    pub const BYTES: usize = Stamp::BYTES + size_of::<u64>();
+
+    #[inline]
+    pub fn put(&self, head: &mut [u8]) {
+        self.lends.inspect(|&lends| head[Stamp::BYTES] = lends.into());
+        self.stamp.put(head);
+    }
+
+    /// Compares the other ranks' heads with it, and counts the ranks that lend. `None` if the stamps differ.
+    #[inline]
+    pub fn count_lenders<'h>(&self, mut others: impl Iterator<Item = &'h [u8]>) -> Option<usize> {
+        others.try_fold(usize::from(self.lends == Some(true)), |lenders, head| {
+            self.stamp.starts(head).then(|| lenders + usize::from(self.lends.is_some() && head[Stamp::BYTES] != 0))
+        })
+    }
 }
 
 impl Turns<'_> {
@@ -41,13 +70,22 @@ impl Turns<'_> {
         self.channel.step(|channel| Ok(attempt(channel.board(self.is_whole_host))))
     }
 
-    /// Whether all have dealt a head that starts with `stamp`. Ranks that pause have agreed beforehand, so skipping
-    /// this step after a pause loses nothing.
+    /// See [`Opening::count_lenders`]. Ranks that pause have agreed beforehand, so skipping this step after a pause
+    /// loses nothing but the count, which is kept.
     #[inline]
-    pub fn agrees_on(&mut self, stamp: &Stamp) -> Result<bool, Halt> {
-        let mut agrees = true;
-        self.when(|board| board.try_heads(|head| stamp.starts(head)).map(|all| agrees = all).is_some())?;
-        Ok(agrees)
+    pub fn compare(&mut self, opening: &Opening) -> Result<Option<usize>, Halt> {
+        let mut lenders = Some(if opening.lends.is_some() { *self.lenders } else { 0 });
+        self.when(|board| board.try_heads().map(|heads| lenders = opening.count_lenders(heads)).is_some())?;
+        opening.lends.and(lenders).inspect(|&count| *self.lenders = count);
+        Ok(lenders)
+    }
+
+    /// A step that also has the loans.
+    pub fn with_loans(&mut self, mut attempt: impl FnMut(&mut Board, &mut Loans) -> Result<bool>) -> Result<(), Halt> {
+        self.channel.step(|channel| {
+            let (board, loans) = channel.board_and_loans(self.is_whole_host);
+            attempt(board, loans)
+        })
     }
 
     #[inline]
@@ -77,7 +115,7 @@ pub(super) fn take_turns(
         let (seats, turn) = (group.seats.iter().copied(), u64::from_ne_bytes(turn));
         mover.channel.quick_step(|channel| channel.board(false).regroup(seats, turn));
     }
-    let mut board = Turns { channel: &mut mover.channel, is_whole_host };
+    let mut board = Turns { channel: &mut mover.channel, is_whole_host, lenders: &mut mover.lenders };
     turns(&mut board)?;
     if !is_whole_host {
         board.deal(|_, _| ());

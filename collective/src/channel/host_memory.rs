@@ -11,15 +11,17 @@ use crate::error::{Context, Result};
 use crate::job::{ChannelId, Job};
 use crate::net::{Framed, Gate, Socket, local_address, time_left};
 use crate::os::{self, readable};
-use crate::transport::shm::{Geometry, Region};
+use crate::tensor::Arena;
+use crate::transport::shm::{Geometry, Loans, Region};
 
 /// How soon to look again at what gives no signal: a socket that does not exist yet, or room in one.
 const RETRY: Duration = Duration::from_millis(1);
 
-pub(super) fn share(job: &Job, id: ChannelId, geometry: Geometry) -> Result<Arc<Region>> {
+pub(super) fn share(job: &Job, id: ChannelId, geometry: Geometry) -> Result<(Arc<Region>, Option<Loans>)> {
     let (leader, seat) = (job.roster.neighbours(job.rank)[0], job.roster.seat(job.rank));
     let name = [&job.roster.id[..], &[id as u8], &leader.0.to_le_bytes()].concat();
-    let sharing = Sharing { job, name, deadline: Instant::now() + job.config.start_timeout };
+    let arenas = if id == ChannelId::Data { geometry.seats } else { 0 };
+    let sharing = Sharing { job, name, arenas, deadline: Instant::now() + job.config.start_timeout };
     let fds = match seat {
         0 => sharing.give(geometry),
         _ => match sharing.take(geometry) {
@@ -27,19 +29,28 @@ pub(super) fn share(job: &Job, id: ChannelId, geometry: Geometry) -> Result<Arc<
             fds => fds,
         },
     };
-    let region = fds.and_then(|fds| Region::map(fds, geometry, seat));
-    region.or_could_not("share memory with the ranks of its host").map_err(|error| job.fail_here(error))
+    let shared = fds.and_then(|mut fds| {
+        let (files, region) = (fds.split_off(fds.len() - arenas), Region::map(fds, geometry, seat)?);
+        let loans = (arenas > 0).then(|| Loans::new(&region, files)).transpose()?;
+        Ok((region, loans))
+    });
+    shared.or_could_not("share memory with the ranks of its host").map_err(|error| job.fail_here(error))
 }
 
 struct Sharing<'a> {
     job: &'a Job,
     name: Vec<u8>,
+    /// How many files for shared tensors follow the region's descriptors.
+    arenas: usize,
     deadline: Instant,
 }
 
 impl Sharing<'_> {
     fn give(&self, geometry: Geometry) -> io::Result<Vec<OwnedFd>> {
-        let fds = Region::allocate(geometry)?;
+        let mut fds = Region::allocate(geometry)?;
+        for _ in 0..self.arenas {
+            fds.push(Arena::new_file()?);
+        }
         let mut gate = Gate::new(Socket::listen(&local_address(&self.name))?, self.job.pass.clone());
         let mut served = 1;
         while served < geometry.seats {
@@ -71,7 +82,7 @@ impl Sharing<'_> {
             self.pause(vec![dial.waker()])?;
         }
         let (socket, mut fds) = (dial.socket, Vec::new());
-        while fds.len() <= geometry.seats {
+        while fds.len() <= geometry.seats + self.arenas {
             match socket.recv_fd()? {
                 Some(fd) => fds.push(fd),
                 None => self.pause(vec![readable(&socket)])?,

@@ -25,7 +25,7 @@ use crate::job::{ChannelId, Job};
 use crate::os::{self, readable};
 use crate::rank::Rank;
 use crate::transport::Transport;
-use crate::transport::shm::{Board, Geometry, Pipes};
+use crate::transport::shm::{Board, Geometry, Loans, Pipes};
 use crate::transport::tcp::Tcp;
 
 /// A wait spins for this long, unless ranks outnumber processors...
@@ -69,6 +69,7 @@ pub(crate) struct Channel {
     local: Option<Pipes>,
     remote: Option<Box<dyn Transport>>,
     boards: Option<[Board; 2]>,
+    loans: Option<Loans>,
     /// Whether this machine has more ranks than processors, so that spinning keeps a peer from running.
     pub is_crowded: bool,
     /// Each hogged yield moves this on by ten times its length.
@@ -97,6 +98,7 @@ impl Channel {
             local: None,
             remote: None,
             boards: None,
+            loans: None,
             is_crowded: roster.is_crowded(job.rank),
             hogged_until: Instant::now(),
             placement: Placement::new(roster, job.rank),
@@ -122,7 +124,9 @@ impl Channel {
                 ChannelId::Negotiation => Geometry { seats, slot_bytes: 0, pipe_bytes: segment_bytes / 16 },
                 ChannelId::Messages => Geometry { seats, slot_bytes: 0, pipe_bytes },
             };
-            let region = host_memory::share(job, id, geometry)?;
+            let region;
+            (region, channel.loans) = host_memory::share(job, id, geometry)?;
+            channel.loans.iter().for_each(|loans| _ = job.arena.set(loans.lender.arena.clone()));
             channel.boards = Some(Board::pair(&region));
             channel.local = Some(Pipes::new(region, neighbours.to_vec()));
         }
@@ -166,6 +170,16 @@ impl Channel {
     #[inline]
     pub fn board(&mut self, is_whole_host: bool) -> &mut Board {
         &mut self.boards.as_mut().expect("ranks that share a host have boards")[usize::from(!is_whole_host)]
+    }
+
+    pub fn board_and_loans(&mut self, is_whole_host: bool) -> (&mut Board, &mut Loans) {
+        let (boards, loans) = self.boards.as_mut().zip(self.loans.as_mut()).expect("ranks that share a host have both");
+        (&mut boards[usize::from(!is_whole_host)], loans)
+    }
+
+    /// For a collective that was paused, and will not be taken up again.
+    pub fn take_back_loans(&self) {
+        self.loans.iter().for_each(|loans| loans.lender.take_back());
     }
 
     /// See [`Transport::send`]. Call [`flush`](Self::flush) before an operation ends.

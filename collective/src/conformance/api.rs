@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{Communicator, Pending, Place, ProcessSet, Received, Reduction, Result, Tensor};
+use crate::job::Oversight;
+use crate::{Buffer, Communicator, Pending, Place, ProcessSet, Received, Reduction, Result, Tensor};
 
 type BothSplits<'a> = Option<(&'a [usize], &'a [usize])>;
 
@@ -151,11 +152,16 @@ impl Api for Coordinated {
 pub(super) struct Placed<'a> {
     pub api: &'a mut dyn Api,
     pub is_on_device: bool,
+    /// The job whose shared memory they go to.
+    pub sharing: Option<Oversight>,
 }
 
 impl Placed<'_> {
     fn there(&self, tensor: Tensor) -> Tensor {
-        there(tensor, self.is_on_device)
+        let Some(job) = &self.sharing else { return there(tensor, self.is_on_device) };
+        let mut shared = job.shared_tensor(tensor.dtype(), tensor.shape()).unwrap();
+        shared.view_mut().unwrap().write(super::reference::bytes(&tensor)).unwrap();
+        shared
     }
 
     fn back(&self, tensor: Tensor) -> Tensor {

@@ -62,6 +62,20 @@ fn over_the_in_process_transport() {
 }
 
 #[test]
+fn shared_tensors_and_mixtures_give_the_bits_of_ordinary_ones() {
+    for (size, host_id) in [(2, (|_| None) as fn(_) -> _), (3, |_| None), (4, unequal_hosts), (7, unequal_hosts)] {
+        let [none, all, some] =
+            [|_| false, |_| true, |rank| rank != 2 && rank != 0].map(|shares: fn(usize) -> bool| {
+                let config = Config { deterministic: true, ..chunked(TransportKind::Auto, Algorithm::Auto) };
+                threads::run(size, config, move |rank, config| {
+                    suite::run_shared(Config { host_id: host_id(rank), ..config }, shares)
+                })
+            });
+        assert!(all == none && some == none, "{size} ranks");
+    }
+}
+
+#[test]
 fn large_tensors_with_the_default_settings() {
     for host_id in [|_| None, unequal_hosts] {
         threads::run(4, Config::default(), move |rank, config| {

@@ -39,6 +39,26 @@ pub(super) fn run(config: Config, is_on_device: bool) {
     }
 }
 
+/// With shared tensors on the ranks that `share`. Gives a digest of the results.
+pub(super) fn run_shared(config: Config, shares: impl Fn(usize) -> bool) -> Vec<blake3::Hash> {
+    let (mut comm, world) = (Communicator::new(config.clone()).unwrap(), World::new(config).unwrap());
+    let (own, size, mut digests) = (world.rank(), world.size(), Vec::new());
+    let mut check = |api: &mut dyn Api, job: crate::job::Oversight, rank, size| {
+        let mut rank = Rank::new(api, rank, size, false);
+        rank.api.sharing = shares(own).then_some(job);
+        rank.many();
+        rank.wrong_splits();
+        rank.check_lens(&[0, 127, 1021, 9973]);
+        digests.push(rank.digest.finalize());
+    };
+    let job = comm.oversight();
+    check(&mut comm, job, own, size);
+    for first in [0, 1].into_iter().filter(|first| (*first..size).contains(&own)) {
+        check(&mut coordinated(&world.process_set(first..size).unwrap()), world.oversight(), own - first, size - first);
+    }
+    digests
+}
+
 /// Every third rank has joined, and counts as zeros.
 fn adasum_beside_joined(world: &World, is_on_device: bool) {
     let has_joined = |rank| rank % 3 == 1;
@@ -49,8 +69,8 @@ fn adasum_beside_joined(world: &World, is_on_device: bool) {
         };
         let inputs = [5, 0, 1021].map(|len| (0..world.size()).map(|rank| tensor(rank, len)).collect::<Vec<_>>());
         let own = inputs.iter().map(|all| all[world.rank()].clone()).collect();
-        let results =
-            Placed { api: &mut coordinated(world.all()), is_on_device }.allreduce_many(own, Op::Adasum.into());
+        let results = Placed { api: &mut coordinated(world.all()), is_on_device, sharing: None }
+            .allreduce_many(own, Op::Adasum.into());
         results.unwrap().iter().zip(&inputs).for_each(|(it, inputs)| assert_reduced(it, 0, inputs, Op::Adasum.into()));
     }
     world.join().unwrap();
@@ -88,7 +108,8 @@ pub(super) fn run_beside_joined_on_device(world: &World) {
         .flat_map(|dtype| OPS.map(|op| (dtype, op)));
     for (dtype, op) in cases.filter(|&(_, op)| rank < working && op != Op::Average) {
         let inputs: Vec<_> = (0..working).map(|rank| input(dtype, rank, &[5003])).collect();
-        let result = Placed { api: &mut all, is_on_device: true }.allreduce(inputs[rank].clone(), op.into());
+        let result =
+            Placed { api: &mut all, is_on_device: true, sharing: None }.allreduce(inputs[rank].clone(), op.into());
         assert_reduced(&result.unwrap(), 0, &inputs, op.into());
     }
     world.join().unwrap();
@@ -109,7 +130,7 @@ struct Rank<'a> {
 
 impl<'a> Rank<'a> {
     fn new(api: &'a mut dyn Api, rank: usize, size: usize, is_on_device: bool) -> Self {
-        Self { api: Placed { api, is_on_device }, rank, size, digest: blake3::Hasher::new() }
+        Self { api: Placed { api, is_on_device, sharing: None }, rank, size, digest: blake3::Hasher::new() }
     }
 
     fn check_all(&mut self) {

@@ -130,6 +130,7 @@ impl Stepper for Engine {
     }
 
     fn abort(&mut self, error: &Error) {
+        self.executor.mover.channel.take_back_loans();
         self.executor.gpu.abort();
         self.queued.fail(error);
     }

@@ -97,6 +97,25 @@ impl World {
         self.all.handle.job().roster.generation
     }
 
+    /// A tensor of zeros in memory that the ranks of this host share. If they all give such tensors to a collective, or
+    /// parts of them, each works on the others' in place, and nothing is copied on the way. The results are the same.
+    ///
+    /// No other rank takes part in this call. The tensor may outlive the job, and to any other job it is an ordinary
+    /// one. Making it is slower than making a vector, so keep it from step to step.
+    ///
+    /// ```
+    /// use sirtaki::{DType, Op};
+    ///
+    /// let world = sirtaki::init()?;
+    /// let mut gradient = world.shared_tensor(DType::F32, &[256, 784])?;
+    /// gradient.as_mut_slice()?.fill(world.rank() as f32);
+    /// let gradient = world.allreduce("fc1.weight", gradient, Op::Average)?.wait()?;
+    /// # Ok::<(), sirtaki::Error>(())
+    /// ```
+    pub fn shared_tensor(&self, dtype: crate::DType, shape: &[usize]) -> Result<Tensor> {
+        self.all.handle.job().shared_tensor(dtype, shape)
+    }
+
     /// Whether data between hosts goes through MPI. That takes the `mpi` feature, mpirun, and more than one rank.
     pub fn uses_mpi(&self) -> bool {
         self.all.handle.job().uses_mpi()

@@ -129,6 +129,7 @@ impl Job {
             awaiters: 0.into(),
             device: OnceLock::new(),
             preferred_device: Mutex::default(),
+            arena: OnceLock::new(),
             history: History::default(),
             timeline: Arc::new(Timeline::new()?),
             traffic: Traffic::default(),

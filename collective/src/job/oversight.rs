@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::{Activity, Job, JobState};
 use crate::error::Result;
+use crate::tensor::{DType, Tensor};
 
 /// A hold on the job of a `Communicator` or a `World`, which keeps no rank in it. After the job's end it does nothing.
 #[derive(Clone, Debug)]
@@ -18,6 +19,11 @@ impl Oversight {
 
     fn job(&self) -> Option<Arc<JobState>> {
         self.0.upgrade().filter(|job| !job.is_inherited())
+    }
+
+    /// As for a `World`, while another thread may be in a call.
+    pub fn shared_tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.job().map_or_else(|| Tensor::zeros(dtype, shape), |job| job.shared_tensor(dtype, shape))
     }
 
     /// The error that has ended the job, if one has.

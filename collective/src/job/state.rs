@@ -21,6 +21,7 @@ use crate::net::Pass;
 use crate::os::fork::Origin;
 use crate::os::{self, Wakeup, readable};
 use crate::rank::{Rank, RankSet};
+use crate::tensor::{Arena, DType, Tensor};
 use crate::timeline::{Station, Timeline};
 use crate::transport::tcp::Connections;
 
@@ -51,6 +52,8 @@ pub(crate) struct JobState {
     pub device: OnceLock<usize>,
     /// The program's choice until then, or in a subset the [`device_hint`](Self::device_hint) of its parent.
     pub preferred_device: Mutex<Option<usize>>,
+    /// Where shared tensors come from. The data channel sets it, unless this rank shares memory with no other.
+    pub arena: OnceLock<Arc<Arena>>,
     pub history: History,
     pub timeline: Arc<Timeline>,
     pub traffic: Traffic,
@@ -160,6 +163,11 @@ impl JobState {
             self.blaming.call_once(|| blame::tell_launcher(culprit));
         }
         self.parent.get().and_then(Weak::upgrade).inspect(|parent| parent.note(error));
+    }
+
+    pub fn shared_tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let arena = self.arena.get().filter(|arena| arena.can_lend());
+        arena.map_or_else(|| Tensor::zeros(dtype, shape), |arena| Tensor::shared(arena, dtype, shape))
     }
 
     pub fn start_timeline(&self, path: &Path) -> Result<()> {

@@ -4,11 +4,13 @@
 //! leave the reader waiting for bytes that will never come. Each message has its number for a nonce, which is why none
 //! can be dropped, repeated or moved. `snow` could write the same messages, but not in place or from pieces.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+
+use crate::tensor::kernel::copy_some;
 
 pub(super) const TAG_BYTES: usize = 16;
 pub(super) const HEADER_BYTES: usize = size_of::<u16>() + TAG_BYTES;
@@ -116,7 +118,8 @@ impl Sealer {
                 if piece.is_empty() {
                     piece = pieces.next().expect("they hold that many bytes");
                 }
-                filled += piece.read(&mut body[filled..length]).expect("a slice can be read");
+                let bytes = copy_some(piece, &mut body[filled..length]);
+                (filled, piece) = (filled + bytes, &piece[bytes..]);
             }
             header[..size_of::<u16>()].copy_from_slice(&(length as u16).to_be_bytes());
             self.cipher.seal(header);
@@ -158,7 +161,7 @@ impl Opener {
                 let Some(next) = pieces.split_off_first_mut() else { return Ok(given) };
                 piece = next;
             } else if !self.text.is_empty() {
-                let bytes = (&self.records[self.text.clone()]).read(piece).expect("a slice can be read");
+                let bytes = copy_some(&self.records[self.text.clone()], piece);
                 (self.text.start, given, piece) = (self.text.start + bytes, given + bytes, &mut piece[bytes..]);
             } else if self.has_message() && !self.is_damaged {
                 self.is_damaged = self.open().is_none();
@@ -222,6 +225,7 @@ impl Opener {
 #[cfg(test)]
 mod tests {
     use std::collections::VecDeque;
+    use std::io::Read;
 
     use rand::prelude::*;
 

@@ -1,22 +1,30 @@
-//! Keeps the job's sockets out of forked children, which could otherwise hide their parent's death.
+//! Keeps the job's sockets out of forked children, which could otherwise hide their parent's death, and keeps those
+//! children from writing to their parent's shared tensors.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-/// Every open [`Unshared`] descriptor. It stays locked across a fork, so the child's copy is exact.
-static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+struct Open {
+    /// Of each [`Unshared`].
+    sockets: Vec<RawFd>,
+    /// Each [`Mapping`] that is still shared.
+    mappings: Vec<Pages>,
+}
+
+/// It stays locked across a fork, so the child's copy is exact.
+static OPEN: Mutex<Open> = Mutex::new(Open { sockets: Vec::new(), mappings: Vec::new() });
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    static LOCKED_FOR_FORK: RefCell<Option<MutexGuard<'static, Vec<RawFd>>>> = const { RefCell::new(None) };
+    static LOCKED_FOR_FORK: RefCell<Option<MutexGuard<'static, Open>>> = const { RefCell::new(None) };
 }
 
-fn open() -> MutexGuard<'static, Vec<RawFd>> {
+fn open() -> MutexGuard<'static, Open> {
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -29,12 +37,13 @@ fn watch_for_forks() {
     }
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
-        let Some(open) = LOCKED_FOR_FORK.take() else { return };
+        let Some(mut open) = LOCKED_FOR_FORK.take() else { return };
+        open.mappings.drain(..).for_each(Pages::make_private);
         // SAFETY: these are bare system calls. Each descriptor is replaced rather than closed, so the child's copies
         // of their owners still own something, and cannot close a file that the child opens later.
         unsafe {
             let stand_in = libc::eventfd(0, libc::EFD_CLOEXEC);
-            for &fd in open.iter() {
+            for &fd in &open.sockets {
                 libc::dup3(stand_in, fd, libc::O_CLOEXEC);
             }
             libc::close(stand_in);
@@ -73,7 +82,7 @@ impl<T: AsFd> Unshared<T> {
         watch_for_forks();
         let mut open = open();
         let socket = make()?;
-        open.push(socket.as_fd().as_raw_fd());
+        open.sockets.push(socket.as_fd().as_raw_fd());
         Ok(Self(Some(socket)))
     }
 }
@@ -96,7 +105,76 @@ impl<T: AsFd> Drop for Unshared<T> {
     fn drop(&mut self) {
         let fd = self.as_fd().as_raw_fd();
         let mut open = open();
-        open.retain(|&other| other != fd);
+        open.sockets.retain(|&other| other != fd);
         self.0 = None;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Pages {
+    address: usize,
+    bytes: usize,
+    file: RawFd,
+    offset: usize,
+}
+
+impl Pages {
+    /// At `address`, unless that is 0.
+    fn map(self, flags: libc::c_int) -> io::Result<usize> {
+        let (place, access) = (std::ptr::with_exposed_provenance_mut(self.address), libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: it makes new pages, or replaces those of a `Mapping` with the same part of the same file.
+        match unsafe { libc::mmap(place, self.bytes, access, flags | libc::MAP_NORESERVE, self.file, self.offset as _) }
+        {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(start.expose_provenance()),
+        }
+    }
+
+    fn make_private(self) {
+        // Going on would let two processes write to what each takes for its own.
+        if self.map(libc::MAP_PRIVATE | libc::MAP_FIXED).is_err() {
+            std::process::abort();
+        }
+    }
+}
+
+/// A part of a file in memory, shared with other processes. A forked child's writes to it stay in that child.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    pages: Pages,
+    _file: Arc<OwnedFd>,
+}
+
+impl Mapping {
+    pub fn new(file: &Arc<OwnedFd>, offset: usize, bytes: usize) -> io::Result<Self> {
+        watch_for_forks();
+        let (mut open, mut pages) = (open(), Pages { address: 0, bytes, file: file.as_raw_fd(), offset });
+        pages.address = pages.map(libc::MAP_SHARED)?;
+        open.mappings.push(pages);
+        Ok(Self { pages, _file: file.clone() })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.pages.address)
+    }
+
+    /// Those of the file.
+    pub fn offsets(&self) -> std::ops::Range<usize> {
+        self.pages.offset..self.pages.offset + self.pages.bytes
+    }
+
+    /// From now on, a page that this process writes to becomes a copy, which no other process can reach. Other threads
+    /// may use the memory meanwhile.
+    pub fn make_private(&self) {
+        open().mappings.extract_if(.., |pages| *pages == self.pages).for_each(Pages::make_private);
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let mut open = open();
+        open.mappings.retain(|pages| *pages != self.pages);
+        // SAFETY: the pages are this value's.
+        unsafe { libc::munmap(self.start().cast(), self.pages.bytes) };
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod callbacks;
 pub(crate) mod exit;
 pub(crate) mod fork;
+pub(crate) mod memory;
 pub(crate) mod policy;
 pub(crate) mod tcp;
 pub(crate) mod termination;

@@ -1,5 +1,6 @@
 //! Element types, buffers and reduction kernels.
 
+mod arena;
 mod blank;
 mod buffer;
 #[cfg(feature = "gpu")]
@@ -13,6 +14,7 @@ mod slices;
 mod span;
 mod view;
 
+pub(crate) use arena::Arena;
 pub(crate) use blank::Blank;
 pub use buffer::Buffer;
 pub use dtype::{DType, Element};

@@ -1,5 +1,8 @@
 //! Tensors that own their elements, as the collectives that make new ones return them.
 
+use std::sync::Arc;
+
+use super::arena::{Arena, Block};
 #[cfg(feature = "gpu")]
 use super::cuda::Memory;
 use super::dtype::Storage;
@@ -9,7 +12,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// A dense, row-major tensor whose element type and place are known at run time.
 ///
-/// Cloning or comparing one that is on a device copies it, and panics if that fails.
+/// Cloning or comparing one that is on a device copies it, and panics if that fails. The clone of a
+/// [shared](crate::World::shared_tensor) one is in ordinary memory.
 #[derive(Debug)]
 pub struct Tensor {
     dtype: DType,
@@ -20,6 +24,7 @@ pub struct Tensor {
 #[derive(Debug)]
 enum Elements {
     Host(Storage),
+    Shared(Block),
     #[cfg(feature = "gpu")]
     Device(Memory),
 }
@@ -35,6 +40,13 @@ impl Tensor {
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let storage = Storage::zeros(dtype, element_count(shape)?).ok_or_else(|| no_memory(dtype, shape))?;
         Ok(Self::on_host(dtype, shape.into(), storage))
+    }
+
+    pub(crate) fn shared(arena: &Arc<Arena>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let block = arena.allocate(element_count(shape)? * dtype.bytes());
+        let block =
+            block.map_err(|cause| Error::new(ErrorKind::System, format!("{}: {cause}", no_memory(dtype, shape))))?;
+        Ok(Self { dtype, shape: shape.into(), elements: Elements::Shared(block) })
     }
 
     #[inline]
@@ -55,7 +67,7 @@ impl Tensor {
     /// Where the elements are. On a device, their stream is the default one.
     pub fn place(&self) -> Place {
         match &self.elements {
-            Elements::Host(_) => Place::Host,
+            Elements::Host(_) | Elements::Shared(_) => Place::Host,
             #[cfg(feature = "gpu")]
             Elements::Device(memory) => Place::Device(super::Device::cuda(memory.context.ordinal, 0)),
         }
@@ -67,12 +79,19 @@ impl Tensor {
         Ok(bytemuck::checked::cast_slice(self.view()?.into_host_bytes()?))
     }
 
-    /// The elements, without a copy. It is an error if `T` is not their type, or they are not in host memory.
+    /// Like [`as_slice`](Self::as_slice), for writing.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.require::<T>()?;
+        Ok(bytemuck::checked::cast_slice_mut(self.view_mut()?.into_host_bytes()?))
+    }
+
+    /// The elements, with a copy only if they are shared. It is an error if `T` is not their type, or they are not in host memory.
     pub fn into_vec<T: Element>(self) -> Result<Vec<T>> {
         self.require::<T>()?;
         self.view()?.into_host_bytes()?;
         match self.elements {
             Elements::Host(storage) => Ok(T::retrieve(storage).expect("the storage is of type `dtype`")),
+            Elements::Shared(_) => self.as_slice().map(Vec::from),
             #[cfg(feature = "gpu")]
             Elements::Device(_) => unreachable!("it has host bytes"),
         }
@@ -117,9 +136,11 @@ macro_rules! with_values {
 
 #[cfg_attr(feature = "gpu", allow(unsafe_code))]
 impl Buffer for Tensor {
+    #[inline]
     fn view(&self) -> Result<View<'_>> {
         let view = match &self.elements {
             Elements::Host(storage) => with_values!(storage, values => View::new(values)),
+            Elements::Shared(block) => return Ok(View::of_tensor(self.dtype, &self.shape, block.bytes())),
             #[cfg(feature = "gpu")]
             // SAFETY: the memory is borrowed, and the default stream always exists.
             Elements::Device(memory) => unsafe {
@@ -134,9 +155,11 @@ impl Buffer for Tensor {
         view.with_shape(&self.shape)
     }
 
+    #[inline]
     fn view_mut(&mut self) -> Result<ViewMut<'_>> {
         let view = match &mut self.elements {
             Elements::Host(storage) => with_values!(storage, values => ViewMut::new(values)),
+            Elements::Shared(block) => return Ok(ViewMut::of_tensor(self.dtype, &self.shape, block.bytes_mut())),
             #[cfg(feature = "gpu")]
             // SAFETY: the memory is borrowed mutably, and the default stream always exists.
             Elements::Device(memory) => unsafe {
@@ -156,6 +179,14 @@ impl Clone for Tensor {
     fn clone(&self) -> Self {
         match &self.elements {
             Elements::Host(storage) => Self::on_host(self.dtype, self.shape.clone(), storage.clone()),
+            Elements::Shared(block) => {
+                let mut copy = Self::zeros(self.dtype, &self.shape).expect("a tensor could not be cloned");
+                copy.view_mut()
+                    .and_then(ViewMut::into_host_bytes)
+                    .expect("it is in host memory")
+                    .copy_from_slice(block.bytes());
+                copy
+            }
             #[cfg(feature = "gpu")]
             Elements::Device(memory) => {
                 Self::copy_to_device(self, memory.context.ordinal).expect("a tensor could not be cloned")
@@ -169,6 +200,8 @@ impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         match (&self.elements, &other.elements) {
             (Elements::Host(mine), Elements::Host(theirs)) => self.shape == other.shape && mine == theirs,
+            (Elements::Shared(_), _) => self.clone() == *other,
+            (_, Elements::Shared(_)) => *self == other.clone(),
             #[cfg(feature = "gpu")]
             _ => {
                 let [mine, theirs] =

@@ -179,6 +179,13 @@ macro_rules! view_methods {
                 self.address
             }
 
+            /// For bytes that are known to be a tensor of this type and shape.
+            #[inline]
+            pub(super) fn of_tensor(dtype: DType, shape: &Shape, bytes: $bytes) -> Self {
+                let layout = Layout { dtype, shape: Shape::from_slice(shape), place: Place::Host };
+                Self { layout, address: bytes.as_ptr().expose_provenance(), host: bytes }
+            }
+
             #[inline]
             pub(crate) fn into_host_bytes(self) -> Result<$bytes> {
                 self.layout.require_host().map(|()| self.host)

@@ -13,7 +13,7 @@ use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
 use crate::rank::Rank;
-use crate::tensor::kernel::copy;
+use crate::tensor::kernel::copy_some;
 
 /// An ordered stream of bytes to and from each peer.
 ///
@@ -65,11 +65,4 @@ fn gather(pieces: &[IoSlice<'_>], target: &mut [u8]) -> usize {
 #[inline]
 fn scatter(source: &[u8], pieces: &mut [IoSliceMut<'_>]) -> usize {
     pieces.iter_mut().fold(0, |done, piece| done + copy_some(&source[done..], piece))
-}
-
-#[inline]
-fn copy_some(source: &[u8], target: &mut [u8]) -> usize {
-    let bytes = source.len().min(target.len());
-    copy(&source[..bytes], &mut target[..bytes]);
-    bytes
 }

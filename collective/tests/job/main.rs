@@ -14,6 +14,7 @@ mod messages;
 mod mpi;
 mod parameter_server;
 mod processes;
+mod shared;
 mod startup;
 mod threads;
 mod timeline;

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from sirtaki import _copies
+from sirtaki import _copies, _native, _state
 from sirtaki._operations import Average, counted, finish_message, start, start_message, synchronize
 from sirtaki._state import ProcessSet, global_process_set
 
@@ -17,7 +17,7 @@ __all__ = [
     "allreduce_async", "allreduce_async_", "alltoall", "alltoall_async", "alltoall_into", "alltoall_into_async",
     "broadcast", "broadcast_", "broadcast_async", "broadcast_async_", "gather", "gather_async", "recv_",
     "recv_async_", "reduce_", "reduce_async_", "reducescatter", "reducescatter_async", "reducescatter_into",
-    "reducescatter_into_async", "scatter", "scatter_async", "send", "send_async",
+    "reducescatter_into_async", "scatter", "scatter_async", "send", "send_async", "shared_array",
 ]  # fmt: skip
 
 Array = NDArray[Any]
@@ -56,6 +56,20 @@ def _dense(array: ArrayLike) -> Array:
 
 def capsule(array: ArrayLike) -> Any:
     return _dense(array).__dlpack__()
+
+
+def shared_in(job: _native.Oversight, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+    # It checks the shape, and has no memory of its own.
+    like = np.broadcast_to(_checked(np.zeros((), dtype)), shape)
+    return np.asarray(job.shared_bytes(like.nbytes)).view(like.dtype).reshape(like.shape)
+
+
+def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+    """Zeros in memory that the ranks of this host share, so that a collective of such arrays copies nothing.
+
+    No other rank takes part. Making one is slower than `np.zeros`, so keep it from step to step.
+    """
+    return shared_in(_state.for_operation().world.oversight, shape, dtype)
 
 
 def output_capsule(output: Array) -> Any:

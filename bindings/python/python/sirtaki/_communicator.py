@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Callable, Generic, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from sirtaki import _arrays, _native
 from sirtaki._callbacks import call_when_done
@@ -194,6 +195,10 @@ class InOrder(abc.ABC, Generic[T]):
 
 class Communicator(InOrder[_arrays.Array]):
     __doc__ = InOrder.__doc__
+
+    def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> _arrays.Array:
+        """Like the module's, for this communicator's calls."""
+        return _arrays.shared_in(self._native.oversight, shape, dtype)
 
     def _lend(self, inputs: Sequence[_arrays.Array], outputs: Sequence[_arrays.Array] = ()) -> tuple[list[Any], int]:
         return [*map(_arrays.capsule, inputs), *map(_arrays.output_capsule, outputs)], 0

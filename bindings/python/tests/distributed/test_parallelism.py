@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,6 +64,20 @@ def test_ddp(rank, size, options):
     model = network()
     nn.init.constant_(model[0].bias, 1) if rank else None
     assert_as_alone(train(DistributedDataParallel(model, **options), own_share(num_workers=1)).module)
+
+
+@on_ranks(2)
+def test_ddp_reduces_large_buckets_where_they_lie(rank, size):
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 9000), nn.Tanh(), nn.Linear(9000, 6)).double()
+
+    def batches(loader):
+        return [[it.double() / 100 for it in batch] for batch in loader]
+
+    model = train(DistributedDataParallel(wide()), batches(own_share(num_workers=1)))
+    torch.testing.assert_close(model.module.state_dict(), train(wide(), batches(DataLoader(DATA, BATCH))).state_dict())
+    assert Path("/proc/self/maps").read_text().count("sirtaki-tensors") == size
 
 
 class Branches(nn.Module):

@@ -19,7 +19,15 @@ pub(crate) fn copy(source: &[u8], target: &mut [u8]) {
     copy_and_fetch(source, target, 0);
 }
 
-/// The same, and unless `ahead` is 0 it brings as many bytes from that far after `target` into the cache.
+/// Copies until either ends, and returns the count.
+#[inline]
+pub(crate) fn copy_some(source: &[u8], target: &mut [u8]) -> usize {
+    let bytes = source.len().min(target.len());
+    copy(&source[..bytes], &mut target[..bytes]);
+    bytes
+}
+
+/// [`copy`], and unless `ahead` is 0 it brings as many bytes from that far after `target` into the cache.
 #[inline]
 pub(crate) fn copy_and_fetch(source: &[u8], target: &mut [u8], ahead: usize) {
     // SAFETY: only initialized bytes are written.

@@ -19,6 +19,6 @@ pub(crate) use cache::claims_lines;
 #[cfg(feature = "gpu")]
 pub(crate) use convert::Coding;
 pub(crate) use convert::Wire;
-pub(crate) use copy::{copy, copy_and_fetch, fill, fill_past_cache};
+pub(crate) use copy::{copy, copy_and_fetch, copy_some, fill, fill_past_cache};
 pub(crate) use descent::{Descent, add_multiple};
 pub(crate) use fold::{Operand, Reducer};

@@ -82,13 +82,12 @@ impl Board {
         self.publish(Phase::Dealt);
     }
 
-    /// Tells whether `test` holds for every other member's head in the turn that is next to be combined, or returns
-    /// `None` if some member has not dealt it.
+    /// The other members' heads in the turn that is next to be combined, or `None` if some member has not dealt it.
     #[inline]
-    pub fn try_heads(&self, test: impl Fn(&[u8]) -> bool) -> Option<bool> {
+    pub fn try_heads(&self) -> Option<impl Iterator<Item = &[u8]>> {
         let turn = self.turns.combine()?;
         // SAFETY: nobody writes to these heads again until this rank has finished collecting.
-        Some(self.turns.others().all(|seat| test(unsafe { &*self.head(seat, turn) })))
+        Some(self.turns.others().map(move |seat| unsafe { &*self.head(seat, turn) }))
     }
 
     /// Gives `combine` this rank's `part` of each member's slot, or returns false if some member has not dealt.

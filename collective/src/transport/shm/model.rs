@@ -7,7 +7,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 
-use super::protocol::{Bell, End, LAG, Phase, SLOTS, Turns, Word};
+use super::protocol::{Bell, End, LAG, Phase, Recall, SLOTS, Turns, Word};
 
 type LoomWord = Arc<AtomicU64>;
 
@@ -177,4 +177,27 @@ fn the_last_of_three_to_deal_wakes_the_others() {
         host.publish(&mut turns, Phase::Dealt);
         assert_eq!(host.wait(me, || turns.collect(Phase::Dealt)), 0);
     });
+}
+
+/// Rank 0 lends a value, and takes it back as soon as it has finished its own part. Rank 1 copies it for the last rank.
+#[test]
+fn no_rank_trusts_what_was_read_after_a_loan_was_taken_back() {
+    for seats in [2, 3] {
+        check(seats, 0, 3, |host, me| {
+            let (mut turns, [recall, lent, copied, ..]) =
+                (Turns::new(me, host.words.clone()), host.words[0][1].clone());
+            let (recall, is_last) = (Recall(recall), me + 1 == host.words.len());
+            if me == 1 {
+                Word::store(&copied, 100 + Word::load(&lent, Ordering::Relaxed), Ordering::Relaxed);
+                recall.finish_reading();
+            }
+            turns.finish(Phase::Dealt);
+            if me == 0 {
+                recall.announce();
+                Word::store(&lent, 1, Ordering::Relaxed);
+            } else if is_last && turns.collect(Phase::Dealt).is_some() && !recall.has_happened() {
+                assert_eq!(Word::load(&copied, Ordering::Relaxed), 100);
+            }
+        });
+    }
 }

@@ -46,6 +46,30 @@ impl<W: Word> Bell<W> {
     }
 }
 
+/// Says that some rank has given up on a collective, and taken back the tensors that it had lent to it.
+///
+/// That rank does not wait for the others, who may be frozen. So they may read memory that no longer holds its tensor,
+/// and pass that on. Each therefore looks here once all have finished, as the reader of a sequence lock does.
+pub(super) struct Recall<W>(pub W);
+
+impl<W: Word> Recall<W> {
+    /// Call before the memory changes.
+    pub fn announce(&self) {
+        self.0.swap(1, Relaxed);
+        W::fence(SeqCst);
+    }
+
+    /// Call after the last read of lent memory, and before telling the others that this rank has finished.
+    pub fn finish_reading(&self) {
+        W::fence(Acquire);
+    }
+
+    /// Call once all ranks have finished. Without it, all that any of them has read was right.
+    pub fn has_happened(&self) -> bool {
+        self.0.load(Relaxed) == 1
+    }
+}
+
 /// One end of a ring buffer. Each end counts the bytes that it has passed, and only it writes its count.
 pub(super) struct End<W> {
     mine: W,

@@ -38,9 +38,13 @@ impl Geometry {
         self.bell(seat) + LINE_BYTES / 2
     }
 
+    pub(super) fn recall(&self) -> usize {
+        self.bell(self.seats)
+    }
+
     /// Where the count of turns that a seat has combined lies.
     pub(super) fn combined(&self, board: usize, seat: usize) -> usize {
-        self.bell(self.seats) + (board * self.seats + seat) * LINE_BYTES
+        self.recall() + LINE_BYTES + (board * self.seats + seat) * LINE_BYTES
     }
 
     /// The count of bytes written and the count of bytes read.

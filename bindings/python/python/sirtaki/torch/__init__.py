@@ -1,4 +1,4 @@
-"""Horovod's interface for PyTorch 2.1 and later: `import sirtaki.torchvd`."""
+"""Horovod's interface for PyTorch 2.1 and later: `import sirtaki.torch as hvd`."""
 
 import os
 

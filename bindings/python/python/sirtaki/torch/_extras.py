@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sirtaki import _state
 from sirtaki._operations import Average, counted, finish_message, on_done, start_message, synchronize
 from sirtaki._state import ProcessSet, global_process_set
 from sirtaki.torch import _submit
@@ -14,10 +16,18 @@ from sirtaki.torch import _submit
 __all__ = [
     "allgather_into", "allgather_into_async", "alltoall_into", "alltoall_into_async", "gather", "gather_async",
     "on_done", "recv_", "recv_async_", "reduce_", "reduce_async_", "reducescatter_into", "reducescatter_into_async",
-    "scatter", "scatter_async", "send", "send_async",
+    "scatter", "scatter_async", "send", "send_async", "shared_tensor",
 ]  # fmt: skip
 
 G = global_process_set
+
+
+def shared_tensor(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros in memory that the ranks of this host share, so that a collective of such tensors copies nothing.
+
+    No other rank takes part. Making one is slower than `torch.zeros`, so keep it from step to step.
+    """
+    return _submit.shared_in(_state.for_operation().world.oversight, shape, dtype)
 
 
 def allgather_into_async(

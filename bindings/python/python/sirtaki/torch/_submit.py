@@ -172,6 +172,12 @@ def adopted(array: _native.Array) -> Tensor:
     return own
 
 
+def shared_in(job: _native.Oversight, shape: int | Sequence[int], dtype: torch.dtype | None) -> Tensor:
+    like = torch.empty(shape if isinstance(shape, Sequence) else [shape], dtype=dtype, device="meta")
+    storage = from_dlpack(job.shared_bytes(like.nbytes).capsule()).untyped_storage()
+    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape, like.stride())
+
+
 def _shaped_like(given: Tensors, results: list[Any]) -> Any:
     return results if isinstance(given, list) else results[0]
 

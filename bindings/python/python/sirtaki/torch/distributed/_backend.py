@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import uuid
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 from sirtaki import _native
 from sirtaki._exchange import exchange_in
 from sirtaki.errors import CollectiveError
+from sirtaki.torch._submit import shared_in
 from sirtaki.torch.distributed import _collectives as ops
 from sirtaki.torch.distributed import _elastic
 from sirtaki.torch.distributed._group import Collective, Group
@@ -239,6 +241,16 @@ class Backend(dist.BackendBase):
         self._timeout = timeout
         if self.is_connected:
             self.group.set_timeout(timeout)
+
+    def supports_tensor_alloc(self, device_index: int) -> bool:
+        """DDP asks this for its buckets. The CPU has no index."""
+        return device_index < 0 and self.is_connected
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        with contextlib.suppress(MemoryError):
+            if torch.device(device).type == "cpu":
+                return shared_in(self.group.oversight, size, dtype)
+        return torch.empty(size, dtype=dtype, device=device)
 
     def get_error(self) -> Any:
         try:
