@@ -31,7 +31,7 @@ def print_table(title: str, columns: Columns, ratios: Columns) -> None:
 
 def columns_of(jobs: list[Job], times: Times) -> Columns:
     """Jobs whose cases differ share a column."""
-    names = ["dtype", "compression", "algorithm"]
+    names = ["dtype", "compression", "algorithm", "encryption", "memory"]
     names += ["layout"] if len({job.layout for job in jobs}) > 1 else []
     columns: Columns = {}
     for job in jobs:

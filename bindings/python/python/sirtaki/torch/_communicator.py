@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,19 +23,20 @@ class Communicator(InOrder[Tensor]):
         """Like the module's, for this communicator's calls."""
         return _submit.shared_in(self._native.oversight, shape, dtype)
 
-    def allreduce_(
-        self, tensor: Tensor, *, op: int = Average, prescale_factor: float = 1.0, postscale_factor: float = 1.0
-    ) -> Tensor:
-        """With a short cut for plain tensors on the CPU, where DLPack and the layers of calls would take most of the time."""
-        job, options = _state.job, (op, prescale_factor, postscale_factor, 0)
-        try:
-            is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
-            parts = is_plain and (tensor.untyped_storage(), tensor.data_ptr(), TYPE_NUMBERS[tensor.dtype], tensor.shape)
-        except (LookupError, RuntimeError):
-            parts = False  # The long way either copes or says what is wrong.
-        if parts and not (job and job.copies_back) and self._native.allreduce_at(*parts, options):
-            return tensor
-        return super().allreduce_(tensor, op=op, prescale_factor=prescale_factor, postscale_factor=postscale_factor)
+    @functools.wraps(InOrder.allreduce_)
+    def allreduce_(self, tensor: Any = None, /, *more: Any, op: int = Average, **options: Any) -> Any:
+        # A short cut for a plain tensor on the CPU, where DLPack and the layers of calls would take most of the
+        # time. All else goes the long way, so that even a call with wrong arguments takes its place in the order.
+        job = _state.job
+        if type(tensor) is Tensor and not (more or options or job and job.copies_back):
+            try:
+                is_plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+                parts = tensor.untyped_storage(), tensor.data_ptr(), TYPE_NUMBERS[tensor.dtype], tensor.shape
+            except (LookupError, RuntimeError):
+                is_plain = False
+            if is_plain and self._native.allreduce_at(*parts, (op, 1.0, 1.0, 0)):
+                return tensor
+        return InOrder.allreduce_(self, *(() if tensor is None else (tensor,)), *more, op=op, **options)
 
     def _lend(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] = ()) -> tuple[list[Any], int]:
         tensors = [*map(_submit.dense, inputs), *map(_submit.as_output, outputs)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import uuid
 from collections.abc import Sequence
@@ -36,6 +37,9 @@ def create(name: str, options: Any) -> Backend | dist.ProcessGroup:
     if options.enable_reconfigure:
         return _Reconfigurable(backend, options.store, rank, size)
     backend.connect(options.store, rank, size, origins)
+    # Only then does DDP ask for its buckets' memory. It would ask NCCL too, which PyTorch leaves off.
+    if not torch.cuda.device_count():
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     if name != "sirtaki" and not Backend.has_said_so and (dist.get_rank() if origins else rank) == 0:
         print(f"sirtaki: taking the place of {name} (SIRTAKI_REPLACE)", file=sys.stderr, flush=True)
         Backend.has_said_so = True
@@ -242,9 +246,10 @@ class Backend(dist.BackendBase):
         if self.is_connected:
             self.group.set_timeout(timeout)
 
-    def supports_tensor_alloc(self, device_index: int) -> bool:
-        """DDP asks this for its buckets. The CPU has no index."""
-        return device_index < 0 and self.is_connected
+    def supports_tensor_alloc(self, device: int | torch.device) -> bool:
+        """DDP asks by a device's index, and keeps its buckets. FSDP asks by the device, and would make new buffers all
+        the time, which takes longer than sharing them saves."""
+        return device == -1 and self.is_connected
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         with contextlib.suppress(MemoryError):
