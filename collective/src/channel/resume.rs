@@ -36,6 +36,8 @@ pub(crate) struct Resume {
     /// How many steps the present call has come to, and how many this and earlier calls have done.
     reached: u64,
     done: u64,
+    /// A digest of the addresses that those steps have worked on.
+    memory: usize,
     /// A wait that goes on past this pauses the collective.
     pub(super) pause_at: Option<Instant>,
     pub(super) is_paused: bool,
@@ -44,7 +46,13 @@ pub(crate) struct Resume {
 impl Resume {
     /// Call before a collective, or before the same one again if it was paused.
     pub fn open(&mut self, pause_at: Option<Instant>) {
-        *self = Self { done: if self.is_paused { self.done } else { 0 }, pause_at, ..Self::default() };
+        let (done, memory) = if self.is_paused { (self.done, self.memory) } else { (0, 0) };
+        *self = Self { done, memory, pause_at, ..Self::default() };
+    }
+
+    /// Notes a digest of the addresses of the collective's tensors. False if it was paused with others.
+    pub fn stays_on(&mut self, memory: usize) -> bool {
+        [0, memory].contains(&std::mem::replace(&mut self.memory, memory))
     }
 
     /// Comes to the next step, and tells whether it is still to be done.
@@ -57,5 +65,21 @@ impl Resume {
     #[inline]
     pub(super) fn finish_step(&mut self) {
         self.done = self.reached;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_paused_collective_must_stay_on_its_memory() {
+        let mut resume = Resume::default();
+        for (was_paused, memory, is_allowed) in [(false, 1, true), (false, 2, true), (true, 2, true), (true, 3, false)]
+        {
+            resume.is_paused = was_paused;
+            resume.open(None);
+            assert_eq!(resume.stays_on(memory), is_allowed);
+        }
     }
 }

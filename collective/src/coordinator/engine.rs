@@ -345,13 +345,19 @@ fn transfer(
         locked.iter().flatten().for_each(|contents| executor.gpu.wait_for(&contents.ready));
     }
 
-    let mut run =
-        |operands: Operands| executor.run(Call { kind: &signature.kind, operands, stamp: None }, route, group);
+    let digest = |so_far: usize, address: usize| so_far.rotate_left(7).wrapping_add(address);
+    let mut run = |operands: Operands, addresses: usize| {
+        if !executor.mover.channel.resume.stays_on(addresses) {
+            return Err(changed(Error::misuse("a buffer gave other memory while it was in use")).into());
+        }
+        executor.run(Call { kind: &signature.kind, operands, stamp: None }, route, group)
+    };
     if let (false, [Some(contents)]) = (signature.kind.is_in_place(), &mut locked[..]) {
         let Contents { buffers, splits, outputs, results, .. } = &mut **contents;
         let (input, (rows, splits), mut result) = (buffers[first].view().map_err(changed)?, &splits[first], None);
         unchanged(signature, first, input.layout(), Some(*rows)).map_err(changed)?;
         let mut given = outputs.get_mut(first).map(|output| output.view_mut()).transpose().map_err(changed)?;
+        let addresses = digest(input.address(), given.as_ref().map_or(0, |output| output.address()));
         let output = match &mut given {
             Some(output) => {
                 splits.check_output(&signature.kind, input.layout(), output.layout()).map_err(changed)?;
@@ -359,12 +365,12 @@ fn transfer(
             }
             None => Output::New(&mut result),
         };
-        run(Operands::Rows { input: &input, splits, output })?;
+        run(Operands::Rows { input: &input, splits, output }, addresses)?;
         results.extend(result);
         return Ok(());
     }
 
-    let mut memory = BatchMemory::new(signature.tensors[first].is_on_device);
+    let (mut memory, mut addresses) = (BatchMemory::new(signature.tensors[first].is_on_device), 0);
     for ((task, items), contents) in by_task().zip(&mut locked) {
         let Some(contents) = contents else {
             items.iter().for_each(|&(_, tensor)| memory.push_gap(task.request.signature.tensors[tensor].bytes()));
@@ -375,10 +381,11 @@ fn transfer(
         for (tensor, buffer) in candidates.filter(|(tensor, _)| wanted.next_if_eq(tensor).is_some()) {
             let view = buffer.view_mut().map_err(changed)?;
             unchanged(&task.request.signature, tensor, view.layout(), None).map_err(changed)?;
+            addresses = digest(addresses, view.address());
             memory.push(view)?;
         }
     }
-    run(Operands::InPlace { dtype, memory: &mut memory, beside_joined: *beside_joined })
+    run(Operands::InPlace { dtype, memory: &mut memory, beside_joined: *beside_joined }, addresses)
 }
 
 /// The other ranks were promised the layout that the buffer had when it was submitted.

@@ -258,9 +258,8 @@ mod tests {
         for passes in [false, true].map(passes) {
             let mut recording = Vec::new();
             outcomes(&passes, |_, message| recording.push(message.clone()));
-            for old in 0..3 {
-                let replay =
-                    |number, message: &mut Vec<u8>| _ = (number == old).then(|| message.clone_from(&recording[old]));
+            for (old, recorded) in recording.iter().enumerate().take(3) {
+                let replay = |number, message: &mut Vec<u8>| _ = (number == old).then(|| message.clone_from(recorded));
                 assert_eq!(outcomes(&passes, replay), [old == 2, false]);
             }
         }

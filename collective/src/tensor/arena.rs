@@ -28,7 +28,9 @@ const SMALLEST_PAGE: usize = 4 << 10;
 /// Only addresses, until tensors are there.
 const FIRST_EXTENT_BYTES: usize = 64 << 20;
 /// How much is handed out between two looks at the memory that is left.
-const UNCHECKED_BYTES: usize = 16 << 20;
+const UNCHECKED_BYTES: usize = 4 << 20;
+/// Left for what other ranks take between two of theirs.
+const SPARED_BYTES: usize = 16 * UNCHECKED_BYTES;
 
 #[derive(Debug)]
 pub(crate) struct Arena {
@@ -58,7 +60,9 @@ impl Arena {
     }
 
     pub fn new(file: OwnedFd) -> Arc<Self> {
-        Arc::new(Self { file: file.into(), origin: Origin::here(), state: Mutex::default() })
+        // gVisor has no holes, without which nothing can be freed or taken back.
+        let state = State { is_taken_back: punch(&file, &(0..1)).is_err(), ..State::default() };
+        Arc::new(Self { file: file.into(), origin: Origin::here(), state: state.into() })
     }
 
     /// Otherwise its tensors are no better than ordinary ones.
@@ -69,17 +73,7 @@ impl Arena {
     /// It holds zeros.
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Block> {
         let (mut state, room) = (self.state.lock(), bytes.max(1).next_multiple_of(ALIGNMENT));
-        state.unchecked += room;
-        if state.unchecked > UNCHECKED_BYTES {
-            let available = memory::available();
-            if room + UNCHECKED_BYTES > available {
-                return Err(io::Error::new(
-                    ErrorKind::OutOfMemory,
-                    format!("only {} are left", ByteSize(available as u64)),
-                ));
-            }
-            state.unchecked = 0;
-        }
+        state.check_memory(room, room)?;
         let fitting = state.free.iter().map(|(&start, &end)| start..end).find(|free| free.len() >= room);
         let free = fitting.map_or_else(|| self.extend(&mut state, room), Ok)?;
         let range = free.start..free.start + room;
@@ -89,9 +83,15 @@ impl Arena {
         drop(state);
 
         let mut block = Block { arena: self.clone(), range: range.clone(), start, bytes };
-        rustix::io::retry_on_intr(|| {
-            rustix::fs::fallocate(&*self.file, FallocateFlags::empty(), range.start as u64, room as u64)
-        })?;
+        // A little at a time, since the other ranks are taking theirs from the same memory.
+        for at in range.clone().step_by(UNCHECKED_BYTES) {
+            let len = UNCHECKED_BYTES.min(range.end - at);
+            if at > range.start {
+                self.state.lock().check_memory(len, range.end - at)?;
+            }
+            let take = || rustix::fs::fallocate(&*self.file, FallocateFlags::empty(), at as u64, len as u64);
+            rustix::io::retry_on_intr(take)?;
+        }
         // Its first and last page may have served other tensors.
         let edge = bytes.min(LARGEST_PAGE);
         block.bytes_mut()[..edge].fill(0);
@@ -113,6 +113,10 @@ impl Arena {
 
     fn release(&self, range: Range<usize>) {
         let mut state = self.state.lock();
+        // Only a buffer that drops its memory in the middle of a collective does this, and that ends the job.
+        if state.lent.iter().any(|lent| lent.start < range.end && range.start < lent.end) {
+            return;
+        }
         let before = state.free.range(..range.start).next_back().filter(|(_, end)| **end == range.start);
         let start = before.map_or(range.start, |(&start, _)| start);
         let end = state.free.remove(&range.end).unwrap_or(range.end);
@@ -132,9 +136,7 @@ impl Arena {
     }
 
     fn punch(&self, range: &Range<usize>) {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        rustix::fs::fallocate(&*self.file, flags, range.start as u64, range.len() as u64)
-            .expect("a memfd can have holes");
+        punch(&self.file, range).expect("it has had a hole before");
     }
 
     /// Where `pieces` lie in the file, if all of them do.
@@ -179,7 +181,26 @@ impl Arena {
     }
 }
 
+fn punch(file: &OwnedFd, range: &Range<usize>) -> rustix::io::Result<()> {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64)
+}
+
 impl State {
+    /// Call before taking `next` bytes of the `needed` ones.
+    fn check_memory(&mut self, next: usize, needed: usize) -> io::Result<()> {
+        self.unchecked += next;
+        if self.unchecked >= UNCHECKED_BYTES {
+            let available = memory::available();
+            if needed + SPARED_BYTES > available {
+                let why = format!("only {} are left", ByteSize(available as u64));
+                return Err(io::Error::new(ErrorKind::OutOfMemory, why));
+            }
+            self.unchecked = 0;
+        }
+        Ok(())
+    }
+
     fn address(&self, offset: usize) -> *mut u8 {
         let extent = self.extents.iter().find(|extent| extent.offsets().contains(&offset)).expect("it is in the arena");
         extent.start().wrapping_add(offset - extent.offsets().start)
@@ -256,6 +277,21 @@ mod tests {
         let arena = arena();
         assert_eq!(arena.allocate(1 << 46).unwrap_err().kind(), ErrorKind::OutOfMemory);
         assert_eq!(arena.allocate(1).unwrap().bytes(), [0]);
+    }
+
+    #[test]
+    fn a_file_that_can_have_no_holes_lends_nothing() {
+        assert!(arena().can_lend() && !Arena::new(std::fs::File::open("/dev/null").unwrap().into()).can_lend());
+    }
+
+    #[test]
+    fn what_is_lent_goes_to_no_other_block() {
+        let arena = arena();
+        let lent = arena.allocate(1000).unwrap();
+        arena.lend(std::slice::from_ref(&lent.range));
+        let end = lent.range.end;
+        drop(lent);
+        assert!(arena.allocate(100).unwrap().range.start >= end);
     }
 
     #[test]

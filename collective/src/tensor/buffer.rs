@@ -37,7 +37,7 @@ pub trait Buffer {
     /// The tensor, for reading.
     fn view(&self) -> Result<View<'_>>;
 
-    /// The tensor, for writing in place.
+    /// The tensor, for writing in place. It is called several times for one operation, and must give the same memory.
     fn view_mut(&mut self) -> Result<ViewMut<'_>>;
 }
 

@@ -6,6 +6,7 @@ use std::fs::Permissions;
 use std::io::{self, IsTerminal, Write};
 use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -94,7 +95,6 @@ impl Mpirun<'_> {
         let has_own_way = WAYS_TO_HOSTS.into_iter().any(|key| self.has_flag(key))
             || plan.shell.is_plain_ssh(&plan.hosts)
                 && VARIABLES_OF_WAYS.iter().any(|it| std::env::var_os(it).is_some());
-        let files = Files::write(flavor, plan, !has_own_way)?;
         // With a rendezvous of the launcher's, a program that was built without MPI runs on several hosts too.
         allow_open_files(plan.size);
         let rendezvous = Rendezvous::bind((here, 0).into(), plan.size)?;
@@ -115,13 +115,17 @@ impl Mpirun<'_> {
         if flavor != Flavor::OpenMpi && std::env::var_os(UNBUFFERED.0).is_none() {
             variables.entry(UNBUFFERED.0.into()).or_insert(UNBUFFERED.1.into());
         }
-        let mut forwarded = variables.clone();
-        if !has_own_way {
-            forwarded.remove(OsStr::new("SIRTAKI_TOKEN"));
-        } else if plan.remote_hosts().next().is_some() {
-            say("mpirun has its own way to the hosts, and takes the job's token there unencrypted");
-        }
-        let words = self.command_line(flavor, plan, &forwarded, &files, Some(here))?;
+        // Hydra sends its whole environment to the hosts, whatever it is told to forward.
+        let token = match plan.remote_hosts().next() {
+            Some(_) if has_own_way => {
+                say("mpirun has its own way to the hosts, and takes the job's token there unencrypted");
+                None
+            }
+            Some(_) => variables.remove(OsStr::new("SIRTAKI_TOKEN")),
+            None => None,
+        };
+        let files = Files::write(flavor, plan, token)?;
+        let words = self.command_line(flavor, plan, &variables, &files, Some(here))?;
         // The mpirun of MPICH and Intel MPI waits for ever for a host that it could not reach. Flags of the user's own may
         // give it another way there, which this does not know.
         if flavor != Flavor::OpenMpi && self.flags.is_empty() {
@@ -162,7 +166,7 @@ impl Mpirun<'_> {
     /// What `run` would do, as a line for a shell. The launcher's rendezvous is no part of it.
     pub fn describe(&self, plan: &Plan) -> Result<OsString> {
         let (flavor, here) = (Flavor::of(self.program)?.0, self.own_address(plan).ok());
-        let files = Files::write(flavor, plan, false)?;
+        let files = Files::write(flavor, plan, None)?;
         let mut words = self.command_line(flavor, plan, &plan.variables, &files, here)?;
         for file in files.script.into_iter().chain(files.hosts) {
             say(format_args!("{} is left for this command to use", file.keep()?.display()));
@@ -198,7 +202,7 @@ impl Mpirun<'_> {
         flavor: Flavor,
         plan: &Plan,
         variables: &Variables,
-        Files { script, hosts: hostfile }: &Files,
+        Files { script, hosts: hostfile, token }: &Files,
         here: Option<IpAddr>,
     ) -> Result<Vec<OsString>> {
         if let Some(Host { name, .. }) = plan.hosts.iter().find(|host| host.address().contains(':')) {
@@ -273,8 +277,8 @@ impl Mpirun<'_> {
         }
         // mpirun takes `:` for the start of another program and `--mca` for its own flag wherever they stand, and loses an
         // empty word. So the command goes to the shell as a single word.
-        let mut script =
-            OsString::from(torchrun::from_mpirun(plan.size, plan.shares().skip(1).map(|(_, it)| it.start)));
+        let mut script = token.as_deref().map(load_token).unwrap_or_default();
+        script.push(torchrun::from_mpirun(plan.size, plan.shares().skip(1).map(|(_, it)| it.start)));
         // As `thread_limits` does. nproc would take the first of these variables for its answer.
         script.push("; n=$(($(OMP_NUM_THREADS= nproc) / LOCAL_WORLD_SIZE)); [ $n -gt 0 ] || n=1");
         script.push("; export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$n} RAYON_NUM_THREADS=${RAYON_NUM_THREADS:-$n}");
@@ -289,10 +293,18 @@ struct Files {
     script: Option<TempPath>,
     /// Intel MPI ignores the slots in `-hosts`.
     hosts: Option<TempPath>,
+    /// For the script, and for the ranks that mpirun starts on this host.
+    token: Option<TempPath>,
+}
+
+/// Shell commands that take the token from `file`, unless ssh has brought it.
+fn load_token(file: &Path) -> OsString {
+    let before = r#"[ -n "$SIRTAKI_TOKEN" ] || read -r SIRTAKI_TOKEN <"#;
+    OsString::from_iter([before.into(), quote([file]), "; export SIRTAKI_TOKEN; ".into()])
 }
 
 impl Files {
-    fn write(flavor: Flavor, plan: &Plan, carries_token: bool) -> Result<Self> {
+    fn write(flavor: Flavor, plan: &Plan, token: Option<OsString>) -> Result<Self> {
         let write = |text: OsString| {
             let file =
                 tempfile::Builder::new().prefix("sirtaki-").permissions(Permissions::from_mode(0o700)).tempfile();
@@ -303,12 +315,14 @@ impl Files {
             ensure!(is_plain, "mpirun cannot use {}; set TMPDIR to a path without spaces and colons", path.display());
             Ok(path)
         };
+        let token = token.map(write).transpose()?;
         let needs_script =
-            plan.remote_hosts().next().is_some() && (carries_token || !plan.shell.is_plain_ssh(&plan.hosts));
-        let script = needs_script.then(|| plan.shell.as_script(&plan.hosts));
+            token.is_some() || plan.remote_hosts().next().is_some() && !plan.shell.is_plain_ssh(&plan.hosts);
+        let first = token.as_deref().map(load_token).unwrap_or_default();
+        let script = needs_script.then(|| plan.shell.as_script(&first, &plan.hosts));
         let lines = plan.hosts.iter().map(|host| OsString::from(host.with_colon() + "\n"));
         let hosts = (flavor == Flavor::Intel).then(|| lines.collect());
-        Ok(Self { script: script.map(write).transpose()?, hosts: hosts.map(write).transpose()? })
+        Ok(Self { script: script.map(write).transpose()?, hosts: hosts.map(write).transpose()?, token })
     }
 }
 

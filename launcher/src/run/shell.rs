@@ -65,8 +65,9 @@ impl Shell {
     }
 
     /// A script that mpirun can call like ssh, for each of `hosts`. It takes the job's token there by standard input, so
-    /// that mpirun's daemons have it for their ranks, and need not get it over their own plain connections.
-    pub fn as_script(&self, hosts: &[Host]) -> OsString {
+    /// that mpirun's daemons have it for their ranks, and need not get it over their own plain connections. It runs
+    /// the commands `first` before all else.
+    pub fn as_script(&self, first: &OsStr, hosts: &[Host]) -> OsString {
         let receive = |shell| {
             format!(r#"read -r SIRTAKI_TOKEN && read -r line && export SIRTAKI_TOKEN && exec {shell} -c "$line""#)
         };
@@ -78,7 +79,7 @@ impl Shell {
             };
             OsString::from_iter([") exec ".into(), quote(before), target.into(), after, ";;\n".into()])
         };
-        let mut script = OsString::from(SPLIT_ARGUMENTS);
+        let mut script = OsString::from_iter(["#!/bin/sh\n".as_ref(), first, SPLIT_ARGUMENTS.as_ref()]);
         let hosts: Vec<_> = hosts.iter().map(|host| split_port(&host.name)).collect();
         if hosts.iter().any(|(_, port)| port.is_some()) {
             hosts.into_iter().for_each(|(login, port)| script.extend([quote([login]), call(port)]));
@@ -93,8 +94,7 @@ impl Shell {
 }
 
 /// It leaves ssh's options and the host in `$@`.
-const SPLIT_ARGUMENTS: &str = r#"#!/bin/sh
-next=option host= command=
+const SPLIT_ARGUMENTS: &str = r#"next=option host= command=
 for word; do
     shift
     [ $next = command ] || set -- "$@" "$word"

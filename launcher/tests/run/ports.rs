@@ -54,9 +54,11 @@ fn so_it_is_through_each_mpirun() {
 
 #[test]
 fn the_token_goes_through_ssh_and_not_through_mpirun() {
-    // mpirun's daemons would have none of a variable that mpirun forwards.
+    // All ranks have one token. The parent of the first is mpirun or its child, and has none that it could send.
     let script = r#"[ "$PMI_RANK" != 0 ] || cat
-        [ ${#SIRTAKI_TOKEN} = 64 ] && tr '\0' '\n' </proc/$PPID/environ | grep -qx "SIRTAKI_TOKEN=$SIRTAKI_TOKEN""#;
+        echo "$SIRTAKI_TOKEN" >>tokens; until [ $(wc -l <tokens) = 2 ]; do sleep 0.05; done
+        [ ${#SIRTAKI_TOKEN} = 64 ] && [ "$(uniq tokens)" = "$SIRTAKI_TOKEN" ] &&
+        [ "$(grep -zc "=$SIRTAKI_TOKEN" /proc/$PPID/environ)" = $RANK ]"#;
     for mpirun in ["mpirun.openmpi", "mpirun.mpich --mpi-args -l"] {
         let flags = format!("--hostfile hosts --mpi --mpirun {mpirun}");
         assert_eq!(reached(&flags, "localhost\n203.0.113.202\n", script).len(), 1, "{mpirun}");

@@ -12,7 +12,7 @@ from sirtaki._operations import Average
 from sirtaki._state import ProcessSet, global_process_set
 from sirtaki.tensorflow import _keras, mpi_ops
 from sirtaki.tensorflow._keras import keras
-from sirtaki.tensorflow._optimizer import shared_variables
+from sirtaki.tensorflow._optimizer import optimizers_of, shared_variables
 from sirtaki.tensorflow.compression import Compression
 
 
@@ -50,7 +50,7 @@ def broadcast_global_variables(
     local_variables: Iterable[Any] = (),
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Gives `model` and its optimizer the state that they have on `root_rank`, the only rank that need have loaded any.
+    """Gives `model` and its optimizers the state that they have on `root_rank`, the only rank that need have loaded any.
 
     `local_variables`, those that the optimizer keeps local, and its state for both stay as they are. So do the states
     of random generators, so that ranks go on drawing different dropout masks.
@@ -60,9 +60,11 @@ def broadcast_global_variables(
             "Keras keeps no list of all variables; call broadcast_global_variables(root_rank, model), or pass "
             "callbacks.BroadcastGlobalVariablesCallback(root_rank) to fit()"
         )
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is not None:
-        is_built_anywhere = any(_basics.allgather_object(_keras.is_built(optimizer), process_set=process_set))
-        if is_built_anywhere:
-            _keras.build(optimizer, model.trainable_weights)
-    mpi_ops.broadcast_(shared_variables(model, optimizer, local_variables), root_rank, process_set=process_set)
+    _keras.require(model, keras.layers.Layer, "expected a model")
+    optimizers, weights = optimizers_of(model), _keras.weights_of(model)
+    for optimizer in optimizers:
+        own = _keras.places_trained_by(optimizer, weights) if _keras.is_built(optimizer) else None
+        built = [places for places in _basics.allgather_object(own, process_set=process_set) if places is not None]
+        if built:
+            _keras.build(optimizer, [weights[place] for place in built[0] if place < len(weights)])
+    mpi_ops.broadcast_(shared_variables(model, optimizers, local_variables), root_rank, process_set=process_set)

@@ -18,7 +18,8 @@ class Accumulator:
         if not isinstance(passes, int) or passes < 1:
             raise ValueError(f"backward_passes_per_step must be a whole number from 1, not {passes!r}")
         self._passes, self._should_average = passes, should_average
-        self._count: tf.Variable = None
+        # Calls with no variable in common, as for the two networks of a GAN, count their passes apart.
+        self._counts: dict[int, tf.Variable] = {}
         self._sums: dict[int, tf.Variable] = {}
         _state.restartable.add(self)
 
@@ -26,7 +27,7 @@ class Accumulator:
         return Accumulator(self._passes, self._should_average)
 
     def _restart(self) -> None:
-        for variable in [] if self._count is None else [self._count, *self._sums.values()]:
+        for variable in [*self._counts.values(), *self._sums.values()]:
             variable.assign(tf.zeros_like(variable))
 
     def add(
@@ -36,8 +37,10 @@ class Accumulator:
         if self._passes == 1:
             return step(list(gradients))
         with tf.init_scope():
-            if self._count is None:
-                self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+            keys = list(map(identity, variables))
+            known = [self._counts[key] for key in keys if key in self._counts]
+            count = known[0] if known else tf.Variable(0, dtype=tf.int64, trainable=False)
+            self._counts.update(dict.fromkeys(keys, count))
             for gradient, variable in zip(gradients, variables):
                 # A variable that this trace has made cannot be read yet.
                 if gradient is not None and identity(variable) not in self._sums:
@@ -52,7 +55,7 @@ class Accumulator:
         def finish_round() -> None:
             step([None if total is None else self._take(total) for total in sums])
 
-        tf.cond(self._count.assign_add(1) % self._passes == 0, finish_round, lambda: None)
+        tf.cond(count.assign_add(1) % self._passes == 0, finish_round, lambda: None)
 
     def _take(self, total: tf.Variable) -> tf.Tensor:
         value = total.read_value()

@@ -77,8 +77,13 @@ def identity(variable: Any) -> int:
 
 
 def weights_of(layer: Any) -> list[Any]:
-    is_refused = not IS_3 and isinstance(layer, keras.Model) and not layer.built
-    return [] if is_refused else list(layer.weights)
+    try:
+        return list(layer.weights)
+    except ValueError:
+        # Keras 2 refuses some models that are not built, though not all.
+        if layer.built:
+            raise
+        return []
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -113,14 +118,32 @@ def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
     inner._built = True
 
 
-def state_of(optimizer: Optimizer) -> list[Any]:
-    """With the learning rate and the loss scale."""
+def places_trained_by(optimizer: Optimizer, weights: Sequence[Any]) -> list[int]:
+    """Which of `weights` a built optimizer has state for, in its own order."""
+    inner = innermost(optimizer)
+    keys = map(id, inner._trainable_variables) if IS_3 else inner._slots if _is_legacy(inner) else inner._index_dict
+    places = {id(weight) if IS_3 else weight._unique_id: place for place, weight in enumerate(weights)}
+    return [places[key] for key in keys if key in places]
+
+
+def state_of(optimizer: Optimizer, weights: Sequence[Any]) -> list[Any]:
+    """With the learning rate and the loss scale. The state for `weights` is in the same order on all ranks."""
     if IS_3:
         return list(optimizer.variables)
+    inner, slots = innermost(optimizer), []
+    if _is_legacy(inner):
+        # A checkpoint makes them in another order than training does.
+        keys = [*(weight._unique_id for weight in weights), *inner._slots]
+        slots = [inner._slots[key][name] for key in keys for name in sorted(inner._slots.get(key, ()))]
     scale = optimizer._loss_scale if getattr(optimizer, "dynamic", False) else None
     others = [getattr(optimizer, "learning_rate", None), *([scale.current_loss_scale, scale.counter] if scale else [])]
     # Asking for it makes a legacy optimizer's counter.
-    state = [optimizer.iterations, *optimizer.variables(), *(it for it in others if isinstance(it, tf.Variable))]
+    state = [
+        optimizer.iterations,
+        *slots,
+        *optimizer.variables(),
+        *(it for it in others if isinstance(it, tf.Variable)),
+    ]
     return list({id(it): it for it in state}.values())
 
 

@@ -84,7 +84,14 @@ class Distributed(_keras.Stepping):
 
     def get_config(self: Any) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
-        return config if innermost(self) is not self else {**config, "name": marked(config["name"], self._sharing)}
+        if innermost(self) is not self:
+            return config
+        if "name" not in config:
+            raise ValueError(
+                f"{self.__class__.__name__}.get_config() must include that of super(), whose name marks a copy of a "
+                "distributed optimizer as such"
+            )
+        return {**config, "name": marked(config["name"], self._sharing)}
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         plain: Any = object.__new__(self.__class__)
@@ -141,13 +148,20 @@ def reducer_of(optimizer: Optimizer | None) -> Reducer | None:
     return sharing.reducer if sharing else None
 
 
-def shared_variables(model: keras.Model, optimizer: Optimizer | None, local_variables: Iterable[Any] = ()) -> list[Any]:
-    """The variables of both, but for `local_variables`, those that the optimizer keeps local, and its state for them."""
-    _keras.require(model, keras.layers.Layer, "expected a model")
-    reducer, weights = reducer_of(optimizer), _keras.weights_of(model)
-    local = {*map(identity, local_variables), *(reducer.local() if reducer else ())}
+def optimizers_of(model: keras.Model) -> list[Optimizer]:
+    """The one that it was compiled with, and the distributed ones among its attributes, such as a GAN has."""
+    others = [it for _, it in sorted(vars(model).items()) if isinstance(it, Distributed)]
+    return list({id(it): it for it in [getattr(model, "optimizer", None), *others] if it is not None}.values())
+
+
+def shared_variables(
+    model: keras.Model, optimizers: Sequence[Optimizer], local_variables: Iterable[Any] = ()
+) -> list[Any]:
+    """The variables of all, but for `local_variables`, those that an optimizer keeps local, and the state for them."""
+    reducers, weights = filter(None, map(reducer_of, optimizers)), _keras.weights_of(model)
+    local = {*map(identity, local_variables), *(key for reducer in reducers for key in reducer.local())}
     own = [weight for weight in weights if identity(weight) in local]
-    state = [] if optimizer is None else _keras.state_of(optimizer)
+    state = [it for optimizer in optimizers for it in _keras.state_of(optimizer, weights)]
     state = [it for it in state if not any(_keras.is_state_for(it, weight) for weight in own)]
     return [weight for weight in weights if identity(weight) not in local] + state
 
@@ -178,17 +192,20 @@ def _as_copy(optimizer: Optimizer, name: str) -> Optimizer:
 def _adapt_keras() -> None:
     """Keras does three things without asking the optimizer, and each is wrong for a distributed one."""
 
-    def copying(from_config: Any) -> Any:
-        @functools.wraps(from_config)
-        def copy_from_config(kind: type, config: dict[str, Any], *arguments: Any, **options: Any) -> Optimizer:
-            name = config.get("name") or ""
-            if not name.endswith(_MARK):
-                return from_config(kind, config, *arguments, **options)
-            return _as_copy(
-                from_config(kind, {**config, "name": name.removesuffix(_MARK)}, *arguments, **options), name
-            )
+    def copying(construct: Any) -> Any:
+        def is_marked(value: object) -> bool:
+            return isinstance(value, str) and value.endswith(_MARK)
 
-        return classmethod(copy_from_config)
+        def plain(value: Any) -> Any:
+            return value.removesuffix(_MARK) if is_marked(value) else value
+
+        @functools.wraps(construct)
+        def construct_copy(self: Optimizer, *arguments: Any, **options: Any) -> None:
+            construct(self, *map(plain, arguments), **{key: plain(value) for key, value in options.items()})
+            for name in filter(is_marked, [*arguments, *options.values()]):
+                _as_copy(self, name)
+
+        return construct_copy
 
     # `compile` adds a LossScaleOptimizer for mixed precision.
     def wrapping(construct: Any) -> Any:
@@ -205,13 +222,12 @@ def _adapt_keras() -> None:
 
     @functools.wraps(make_train_function)
     def make_without_xla(self: keras.Model, *arguments: Any, **options: Any) -> Any:
-        reducer = reducer_of(getattr(self, "optimizer", None))
-        if reducer and not reducer.is_alone():
+        if any(reducer and not reducer.is_alone() for reducer in map(reducer_of, optimizers_of(self))):
             self.jit_compile = False
         return make_train_function(self, *arguments, **options)
 
     for kind in _keras.OPTIMIZERS:
-        kind.from_config = copying(kind.from_config.__func__)
+        kind.__init__ = copying(kind.__init__)
     for kind in _keras.LOSS_SCALERS:
         kind.__init__ = wrapping(kind.__init__)
     keras.Model.make_train_function = make_without_xla

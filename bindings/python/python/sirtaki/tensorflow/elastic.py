@@ -55,12 +55,14 @@ class _KerasHandler(_VariablesHandler):
         super().__init__(value)
 
     def variables(self) -> list[Any]:
-        return _keras.state_of(self.value) if isinstance(self.value, _keras.OPTIMIZERS) else list(self.value.weights)
+        if isinstance(self.value, _keras.OPTIMIZERS):
+            return _keras.state_of(self.value, _keras.weights_of(self.state.model))
+        return list(self.value.weights)
 
     def sync(self) -> None:
         variables, model, optimizer = self.variables(), self.state.model, self.state.optimizer
         if self.value is model or self.value is optimizer:
-            shared = set(map(identity, shared_variables(model, optimizer)))
+            shared = set(map(identity, shared_variables(model, [optimizer] if optimizer else [])))
             variables = [variable for variable in variables if identity(variable) in shared]
         broadcast_(variables, 0, "(the state)")
 

@@ -161,6 +161,9 @@ COPIES = {
     "by type": lambda it: type(it).from_config(copy.deepcopy(it.get_config())),
     "by instance": lambda it: it.from_config(it.get_config()),
     "serialized": lambda it: keras.optimizers.deserialize(keras.optimizers.serialize(it)),
+    "by its constructor": lambda it: (
+        it.__class__(**it.get_config()) if isinstance(it, optimizers.SGD) else copy.copy(it)
+    ),
     "shallow": copy.copy,
     # Those of Keras 2 cannot be copied deeply, but for the legacy ones, and none can be pickled.
     "deep": lambda it: copy.deepcopy(it) if IS_3 or is_legacy() else copy.copy(it),
