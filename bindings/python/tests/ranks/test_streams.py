@@ -55,7 +55,7 @@ def test_a_gradient_is_sent_behind_the_stream_that_made_it_and_used_behind_the_o
     optimizer, alone, plain = pair(model, **options)
     monkeypatch.setattr("sirtaki.torch._reducer._BURST_BYTES", 0)
     monkeypatch.setattr("sirtaki.torch._reducer._is_shared", lambda _: False)
-    monkeypatch.setattr(_submit, "_FLOATS", {})
+    monkeypatch.setattr(_submit, "TYPE_NUMBERS", {})
     monkeypatch.setattr(_submit, "start_with", checked_start)
     monkeypatch.setattr(_streams, "current", lambda _: streams.current)
     monkeypatch.setattr(torch.cuda, "stream", streams.use)
