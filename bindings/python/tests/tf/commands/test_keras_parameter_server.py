@@ -96,7 +96,8 @@ def test_two_workers_fit_as_one_process_does_and_a_third_catches_up(servers, tmp
     assert int(ps.DistributedOptimizer(OPTIMIZERS["momentum"](), late).iterations) == 6
     models[0].save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert type(loaded.optimizer) is SGD
+    with pytest.raises(ValueError, match="copy of a distributed optimizer"):
+        loaded.train_on_batch(ids, TARGETS)
     for model in [*models, late, loaded]:
         assert_same_weights(model, reference)
 

@@ -27,6 +27,10 @@ from sirtaki.torch.distributed._work import Message, Work, as_pytorch_error
 Exchange = Callable[[bytes], Sequence[bytes]]
 # It takes the communicator, and then its arguments.
 Collective = Callable[..., object]
+# PyTorch 2.1, on which the DDP hook runs, has only one error.
+_DistError, _StoreError, _NetworkError = (
+    getattr(dist, name, dist.DistBackendError) for name in ["DistError", "DistStoreError", "DistNetworkError"]
+)
 
 
 class Group:
@@ -45,9 +49,9 @@ class Group:
             with settings_for(exchange, rank, size) as settings:
                 self._link = _native.Communicator(settings | _settings_like(name), origins)
         except TimeoutError as error:
-            raise dist.DistStoreError(f"the process group could not start: {error}") from None
+            raise _StoreError(f"the process group could not start: {error}") from None
         except CollectiveError as error:
-            raise dist.DistNetworkError(str(error)) from None
+            raise _NetworkError(str(error)) from None
         self.name, self.rank, self.size, self.origins = name, rank, size, list(origins or range(size))
         self.oversight = self._link.oversight
         self.set_timeout(timeout)
@@ -169,7 +173,7 @@ class Group:
         self.close()
 
     def _close(self) -> None:
-        if not isinstance(getattr(sys, "last_value", None), dist.DistError) and (cause := _basics.fatal_error()):
+        if not isinstance(getattr(sys, "last_value", None), _DistError) and (cause := _basics.fatal_error()):
             self.oversight.fail(cause)
         elif (self._line.waiting or self._line.turn.locked()) and (ending := _failure()):
             self.oversight.fail(repr(ending))
