@@ -43,9 +43,15 @@ def dense(value: Any) -> tf.Tensor:
     return tensor
 
 
+def _exportable(tensor: tf.Tensor) -> Any:
+    """The tensor, or a copy in NumPy if it holds bool, which in TensorFlow 2.15's DLPack is uint8."""
+    return np.array(tensor) if isinstance(tensor, tf.Tensor) and tensor.dtype.is_bool else tensor
+
+
 @counted
-def _run(kind: str, name: str | None, members: ProcessSet, tensors: Sequence[tf.Tensor], *options: Any) -> Any:
-    capsules = [tf.experimental.dlpack.to_dlpack(tensor) for tensor in tensors]
+def _run(kind: str, name: str | None, members: ProcessSet, tensors: Sequence[Any], *options: Any) -> Any:
+    export = tf.experimental.dlpack.to_dlpack
+    capsules = [it.__dlpack__() if isinstance(it, np.ndarray) else export(it) for it in map(_exportable, tensors)]
     return synchronize(start(kind, name, members, lambda result: result, capsules, 0, *options))
 
 
@@ -84,7 +90,7 @@ def on_host(tensors: Sequence[tf.Tensor]) -> Tensors:
 
 def adopted(array: _native.Array, dtype: tf.DType) -> tf.Tensor:
     view = np.asarray(array)
-    if view.size and view.ctypes.data % _ALIGNMENT_BYTES == 0:
+    if view.size and view.ctypes.data % _ALIGNMENT_BYTES == 0 and not dtype.is_bool:
         return tf.experimental.dlpack.from_dlpack(array.capsule())
     return tf.constant(view.view(dtype.as_numpy_dtype))
 
@@ -103,8 +109,9 @@ def on_copies(kind: str, tensors: Tensors, name: Name, members: ProcessSet, opti
     """An allreduce or a broadcast."""
 
     def run(name: str | None, *copies: tf.Tensor) -> Tensors:
-        _run(kind, name, members, copies, option)
-        return list(copies)
+        sent = list(map(_exportable, copies))
+        _run(kind, name, members, sent, option)
+        return [tf.constant(it) if isinstance(it, np.ndarray) else it for it in sent]
 
     # In a graph, DeepCopy takes over the memory of a tensor that nothing else uses, such as a gradient.
     with tf.device(HOST):

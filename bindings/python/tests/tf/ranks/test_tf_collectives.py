@@ -85,6 +85,13 @@ def test_bools_scalars_and_empty_tensors(mode):
     assert hvd.grouped_allreduce([]) == []
 
 
+def test_bools_stay_bools_wherever_their_results_lie():
+    gathered = [hvd.allgather([True] * rows) for rows in range(1, 40)]
+    assert {it.dtype for it in gathered} == {tf.bool}
+    assert hvd.allreduce([True, hvd.rank() == 0, False], op=hvd.Max).numpy().tobytes() == bytes([1, 1, 0])
+    assert hvd.allreduce([True, hvd.rank() == 0, False], op=hvd.Min).numpy().tobytes() == bytes([1, 0, 0])
+
+
 def test_scale_factors_and_compression(mode):
     class Halves(hvd.Compression.fp16):
         pass
