@@ -15,6 +15,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torch_models import needs_cpu_scaler
 
 import horovod.torch as hvd
 from horovod.common.elastic import ObjectState, State
@@ -146,7 +147,7 @@ def test_a_generator_is_synced_restored_and_resumed(folder, make, draw):
         assert train(state, state.generator) == (expected[start], expected[start + 1], expected[start + 1])
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="before PyTorch 2.3 a GradScaler needs CUDA")
+@needs_cpu_scaler
 @pytest.mark.parametrize("calls", [1, 2])
 def test_a_scaler_is_restored_in_the_middle_of_a_step(calls):
     def scaled_step(state, calls=None):

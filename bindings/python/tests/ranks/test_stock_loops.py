@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from torch_models import STEPS, Net, assert_matches, batch, pair, sgd, train, whole_loss
+from torch_models import STEPS, Net, assert_matches, batch, needs_cpu_scaler, pair, sgd, train, whole_loss
 
 import sirtaki
 import sirtaki.torch as hvd
@@ -44,6 +44,7 @@ def on_both(loop, model, make=sgd, **options):
     return results
 
 
+@needs_cpu_scaler
 @pytest.mark.parametrize("unscales", [False, True])
 @pytest.mark.parametrize("fused", [None, True])
 def test_the_grad_scaler_skips_an_overflow_of_one_rank_on_all(unscales, fused):
@@ -66,6 +67,7 @@ def test_the_grad_scaler_skips_an_overflow_of_one_rank_on_all(unscales, fused):
     assert on_both(loop, mlp().float(), lambda it: sgd(it, fused=fused)) == (2.0**15, 2.0**15)
 
 
+@needs_cpu_scaler
 @pytest.mark.parametrize("passes", [[1, 1, 1], [2, 2, 2], [1, 2, 2]])
 def test_the_grad_scaler_in_a_step_with_fewer_passes_than_announced(passes):
     def loop(net, optimizer, ranks):

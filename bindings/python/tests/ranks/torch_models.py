@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -9,6 +10,9 @@ from torch.testing import assert_close
 import sirtaki.torch as hvd
 
 STEPS = 3
+needs_cpu_scaler = pytest.mark.skipif(
+    not hasattr(torch.amp, "GradScaler"), reason="before PyTorch 2.3 a GradScaler needs CUDA"
+)
 
 
 class Net(nn.Module):
