@@ -86,7 +86,7 @@ class _Distributed(Optimizer):
     job: _Job
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "name": marked(self.name, None)}
+        return marked(super().get_config(), None)
 
     def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
         """The servers do."""

@@ -3,6 +3,7 @@
 A copy of a distributed optimizer must never step by itself, since the ranks would drift apart in silence. So its
 configuration has a mark in its name, which plain Keras takes for a name like any other. A copy that is made from that
 within the process is distributed like the original, and one that comes from a file refuses to step among several ranks.
+Within the process the configuration's keys have the mark too, so that it outlasts a change of name.
 """
 
 from __future__ import annotations
@@ -40,22 +41,27 @@ class _Sharing:
         return _Sharing(self.reducer.fresh(), self.accumulator.fresh(), is_copy=True)
 
 
-class _MarkedName(str):
+class _Marked(str):
     """It knows its optimizer for as long as it stays in this process."""
 
     sharing: _Sharing | None = None
 
-    def __deepcopy__(self, memo: object) -> _MarkedName:
+    def __deepcopy__(self, memo: object) -> _Marked:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
 
 
-def marked(name: str, sharing: _Sharing | None) -> str:
-    text = _MarkedName(name.removesuffix(_MARK) + _MARK)
+def _knowing(text: str, sharing: _Sharing | None) -> str:
+    text = _Marked(text)
     text.sharing = sharing
     return text
+
+
+def marked(config: dict[str, Any], sharing: _Sharing | None) -> dict[str, Any]:
+    name = _knowing(config["name"].removesuffix(_MARK) + _MARK, sharing)
+    return {_knowing(key, sharing): value for key, value in {**config, "name": name}.items()}
 
 
 class Distributed(_keras.Stepping):
@@ -91,12 +97,12 @@ class Distributed(_keras.Stepping):
                 f"{self.__class__.__name__}.get_config() must include that of super(), whose name marks a copy of a "
                 "distributed optimizer as such"
             )
-        return {**config, "name": marked(config["name"], self._sharing)}
+        return marked(config, self._sharing)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         plain: Any = object.__new__(self.__class__)
         vars(plain).update(vars(self), _sharing=None)
-        return _as_copy, (plain, marked("", self._sharing))
+        return _as_copy, (plain, _knowing("", self._sharing))
 
     def _distributed_step(self: Any, gradients: list[Gradient], variables: list[Any], plain_step: Step) -> object:
         if self._is_inner or not gradients or self._sharing is None and not _has_company():
@@ -192,6 +198,12 @@ def _as_copy(optimizer: Optimizer, name: str) -> Optimizer:
 def _adapt_keras() -> None:
     """Keras does three things without asking the optimizer, and each is wrong for a distributed one."""
 
+    # Only `__new__` sees the keys themselves, since `__init__` has parameters of their names.
+    def noting_keys(kind: type, *_: Any, **options: Any) -> Optimizer:
+        optimizer: Optimizer = object.__new__(kind)
+        vars(optimizer).update(("_marked_key", key) for key in options if isinstance(key, _Marked))
+        return optimizer
+
     def copying(construct: Any) -> Any:
         def is_marked(value: object) -> bool:
             return isinstance(value, str) and value.endswith(_MARK)
@@ -202,8 +214,9 @@ def _adapt_keras() -> None:
         @functools.wraps(construct)
         def construct_copy(self: Optimizer, *arguments: Any, **options: Any) -> None:
             construct(self, *map(plain, arguments), **{key: plain(value) for key, value in options.items()})
-            for name in filter(is_marked, [*arguments, *options.values()]):
-                _as_copy(self, name)
+            marks = [vars(self).pop("_marked_key", None), *filter(is_marked, [*arguments, *options.values()])]
+            if mark := next(filter(None, marks), None):
+                _as_copy(self, mark)
 
         return construct_copy
 
@@ -227,7 +240,7 @@ def _adapt_keras() -> None:
         return make_train_function(self, *arguments, **options)
 
     for kind in _keras.OPTIMIZERS:
-        kind.__init__ = copying(kind.__init__)
+        kind.__new__, kind.__init__ = staticmethod(noting_keys), copying(kind.__init__)
     for kind in _keras.LOSS_SCALERS:
         kind.__init__ = wrapping(kind.__init__)
     keras.Model.make_train_function = make_without_xla

@@ -164,6 +164,8 @@ COPIES = {
     "by its constructor": lambda it: (
         it.__class__(**it.get_config()) if isinstance(it, optimizers.SGD) else copy.copy(it)
     ),
+    "renamed": lambda it: it.from_config({**it.get_config(), "name": "tuning", "learning_rate": 1.0}),
+    "nameless": lambda it: it.from_config({key: value for key, value in it.get_config().items() if key != "name"}),
     "shallow": copy.copy,
     # Those of Keras 2 cannot be copied deeply, but for the legacy ones, and none can be pickled.
     "deep": lambda it: copy.deepcopy(it) if IS_3 or is_legacy() else copy.copy(it),
